@@ -1,0 +1,142 @@
+// Package client connects to a manager or to a node. It stores nothing.
+package client
+
+import (
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/api/v1/v1connect"
+)
+
+// MaxMessage bounds one message in either direction: the largest job, with room to spare.
+const MaxMessage = 64 << 20
+
+// Config says where the manager is and who calls it.
+type Config struct {
+	// Address is HOST:PORT.
+	Address string `json:"address" yaml:"address"`
+	Token   string `json:"token" yaml:"token"`
+	// CA is the PEM certificate that the manager's must chain to. The system's are used when it is empty.
+	CA string `json:"ca,omitempty" yaml:"ca,omitempty"`
+}
+
+// Client calls one manager.
+type Client struct {
+	Jobs  v1connect.JobServiceClient
+	Nodes v1connect.NodeServiceClient
+	Blobs v1connect.BlobServiceClient
+	Users v1connect.UserServiceClient
+	Agent v1connect.AgentServiceClient
+
+	transport *http.Transport
+}
+
+// New returns a client. It connects at the first call.
+func New(config Config) (*Client, error) {
+	transport, err := config.Transport()
+	if err != nil {
+		return nil, err
+	}
+	c := dial(transport, config.Address, config.Token)
+	return &Client{
+		Jobs:      v1connect.NewJobServiceClient(c),
+		Nodes:     v1connect.NewNodeServiceClient(c),
+		Blobs:     v1connect.NewBlobServiceClient(c),
+		Users:     v1connect.NewUserServiceClient(c),
+		Agent:     v1connect.NewAgentServiceClient(c),
+		transport: transport,
+	}, nil
+}
+
+// Close drops the client's idle connections.
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
+
+// Transport returns an HTTP transport that trusts the manager. It adds no token.
+func (c Config) Transport() (*http.Transport, error) {
+	trust := &tls.Config{MinVersion: tls.VersionTLS13}
+	if c.CA != "" {
+		trust.RootCAs = x509.NewCertPool()
+		if !trust.RootCAs.AppendCertsFromPEM([]byte(c.CA)) {
+			return nil, errors.New("the manager's CA is not a PEM certificate")
+		}
+	}
+	return newTransport(trust), nil
+}
+
+// NewPeer returns a client of one node, and a function that drops its connections.
+func NewPeer(peer *v1.Peer, jobToken string) (v1connect.PeerServiceClient, func()) {
+	transport := newTransport(&tls.Config{
+		MinVersion: tls.VersionTLS13,
+		// The manager vouches for the node's exact certificate, which is checked below.
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			if Fingerprint(state.PeerCertificates[0].Raw) != peer.GetCertificateSha256() {
+				return fmt.Errorf("the server at %s is not node %s", peer.GetAddress(), peer.GetNode())
+			}
+			return nil
+		},
+	})
+	return v1connect.NewPeerServiceClient(dial(transport, peer.GetAddress(), jobToken)), transport.CloseIdleConnections
+}
+
+// Fingerprint identifies a DER certificate.
+func Fingerprint(der []byte) string {
+	sum := sha256.Sum256(der)
+	return hex.EncodeToString(sum[:])
+}
+
+// HTTP2 is how both ends of a connection speak: large frames for bulk data, and pings to notice a dead peer.
+func HTTP2() *http.HTTP2Config {
+	return &http.HTTP2Config{
+		MaxConcurrentStreams:          10_000,
+		MaxReadFrameSize:              1 << 20,
+		MaxReceiveBufferPerStream:     2 << 20,
+		MaxReceiveBufferPerConnection: 4<<20 - 1,
+		SendPingTimeout:               10 * time.Second,
+		PingTimeout:                   10 * time.Second,
+	}
+}
+
+// Options are those of every Connect client and server. Compression would only slow bulk data down.
+func Options() []connecthttp.Option {
+	return []connecthttp.Option{connecthttp.WithReadMaxBytes(MaxMessage), connecthttp.WithCompressors()}
+}
+
+func newTransport(trust *tls.Config) *http.Transport {
+	const connectTimeout = 10 * time.Second
+	return &http.Transport{
+		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
+		TLSClientConfig:     trust,
+		TLSHandshakeTimeout: connectTimeout,
+		ForceAttemptHTTP2:   true,
+		HTTP2:               HTTP2(),
+		DisableCompression:  true,
+	}
+}
+
+func dial(transport http.RoundTripper, address, token string) *connect.Client {
+	httpClient := &http.Client{Transport: bearer{transport, token}}
+	return connect.NewClient(connecthttp.NewTransport(httpClient, "https://"+address, Options()...))
+}
+
+type bearer struct {
+	next  http.RoundTripper
+	token string
+}
+
+func (b bearer) RoundTrip(request *http.Request) (*http.Response, error) {
+	request = request.Clone(request.Context())
+	request.Header.Set("Authorization", "Bearer "+b.token)
+	return b.next.RoundTrip(request)
+}

@@ -1,0 +1,35 @@
+package id
+
+import (
+	"testing"
+
+	"pgregory.net/rapid"
+)
+
+func TestFollowsHadoopsForm(t *testing.T) {
+	a := Attempt{Task{Job{"202701021530", 9}, "m", 0}, 0}
+	got := a.Task.Job.String() + " " + a.Task.String() + " " + a.String()
+	want := "job_202701021530_0009 task_202701021530_0009_m_000000 attempt_202701021530_0009_m_000000_0"
+	if got != want {
+		t.Fatalf("got %s, want %s", got, want)
+	}
+}
+
+func TestRoundTripsWhateverTheStageIsCalled(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		job := Job{"202701021530", rapid.IntRange(1, 1e9).Draw(t, "job")}
+		task := Task{job, rapid.StringMatching(`[a-z0-9][a-z0-9_-]{0,12}`).Draw(t, "stage"), rapid.IntRange(0, 999_999).Draw(t, "index")}
+		attempt := Attempt{task, rapid.IntRange(0, 1e7).Draw(t, "attempt")}
+		if got, _ := ParseAttempt(attempt.String()); got != attempt {
+			t.Fatalf("%v parsed as %v", attempt, got)
+		}
+		if got, _ := ParseTask(task.String()); got != task {
+			t.Fatalf("%v parsed as %v", task, got)
+		}
+		for _, s := range []string{job.String(), task.String(), attempt.String()} {
+			if got, _ := JobOf(s); got != job {
+				t.Fatalf("%s belongs to %v", s, got)
+			}
+		}
+	})
+}
