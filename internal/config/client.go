@@ -1,0 +1,64 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+
+	"go.yaml.in/yaml/v4"
+
+	"github.com/bobbin-run/bobbin/api/client"
+)
+
+// ClientPath returns the file that BOBBIN_CONFIG names, or else the one in the user's configuration directory.
+func ClientPath() (string, error) {
+	if path := os.Getenv("BOBBIN_CONFIG"); path != "" {
+		return path, nil
+	}
+	dir, err := os.UserConfigDir()
+	if err != nil {
+		return "", fmt.Errorf("%w: set BOBBIN_CONFIG to your client.yaml", err)
+	}
+	return filepath.Join(dir, "bobbin", "client.yaml"), nil
+}
+
+// LoadClient reads the file at ClientPath.
+func LoadClient() (client.Config, error) {
+	path, err := ClientPath()
+	if err != nil {
+		return client.Config{}, err
+	}
+	config, err := ReadClient(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("no cluster is configured in %s: start one with `sudo bobbin dev`, "+
+			"or set BOBBIN_CONFIG to your client.yaml", path)
+	}
+	return config, err
+}
+
+// ReadClient reads a client's configuration.
+func ReadClient(path string) (client.Config, error) {
+	var config client.Config
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return config, err
+	}
+	// The parser's message may quote the file, and with it the token.
+	if yaml.Load(text, &config, yaml.WithKnownFields()) != nil {
+		return config, fmt.Errorf("%s is not a client configuration, which is YAML with the keys address, token and ca", path)
+	}
+	if _, _, err := net.SplitHostPort(config.Address); err != nil {
+		return config, fmt.Errorf("%s: address must be the manager's HOST:PORT", path)
+	}
+	return config, nil
+}
+
+// MarshalClient returns the text that ReadClient reads.
+func MarshalClient(config client.Config) []byte {
+	// Three strings always marshal.
+	text, _ := yaml.Dump(config)
+	return text
+}
