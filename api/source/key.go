@@ -54,15 +54,21 @@ func FormOf(r *v1.Resource) Form {
 // Key stands for a source wherever its text, which may hold a signature, must not appear.
 func Key(raw string) string { return hash(raw) }
 
-// Digest returns the digest that the user fixed for a resource, or "".
+// OriginKey stands for a resource's source and credential, since a credential may name an endpoint.
+func OriginKey(r *v1.Resource) string { return hash(r.GetCredential() + " " + r.GetSource()) }
+
+// Digest returns a resource's digest if that is known without asking the source, and otherwise "".
 func Digest(r *v1.Resource) string {
-	if r.GetSha256() == "" {
-		return ""
+	switch {
+	case r.GetType() == v1.Resource_INPUT:
+		return "input:" + Key(r.GetSource())
+	case r.GetSha256() != "":
+		return "sha256:" + r.GetSha256()
 	}
-	return "sha256:" + r.GetSha256()
+	return ""
 }
 
-// CacheKey names what a cache is asked for. The identity is a digest or the Key of a source.
+// CacheKey names what a cache is asked for. The identity is a digest or an OriginKey.
 func CacheKey(scope Scope, form Form, identity string) string {
 	return hash(fmt.Sprintf("%q %q %q %q %t %t %q",
 		scope.User, scope.Job, form.Type, form.Pattern, form.Executable, form.Writable, identity))
@@ -72,7 +78,7 @@ func CacheKey(scope Scope, form Form, identity string) string {
 func RequestKey(r *v1.Resource, user, job string) string {
 	identity := Digest(r)
 	if identity == "" {
-		identity = Key(r.GetSource())
+		identity = OriginKey(r)
 	}
 	return CacheKey(ScopeOf(r, user, job), FormOf(r), identity)
 }
