@@ -1,0 +1,44 @@
+package unpack
+
+import "regexp"
+
+// Access says who may change what is unpacked.
+type Access int
+
+const (
+	// ReadOnly gives 0444 and 0555, whatever the umask. That includes the top directory.
+	ReadOnly Access = iota
+	// Writable gives 0666 and 0777, whatever the umask.
+	Writable
+	// Plain gives ordinary modes under the umask, for a user's own directory.
+	Plain
+)
+
+// Options say what to unpack, and how. The zero value unpacks everything, read-only.
+type Options struct {
+	// Pattern keeps only the entries whose cleaned path it matches, unanchored. It is an error if
+	// there is none.
+	Pattern *regexp.Regexp
+	// Executable gives execute bits to all regular files.
+	Executable bool
+	Access     Access
+	// Name is the last part of the source. It names a lone compressed file, and is used in messages.
+	Name string
+	// Scratch is a directory on the same disk, for spooling a zip. The default is dst's parent.
+	Scratch string
+	// Room, unless nil, is called before the disk use (whole blocks, entries and spool counted,
+	// holes not) would pass the last total that it granted. Totals are padded; after a refusal it
+	// is asked once more for the exact need, and that error is returned as it is. It may block.
+	// Calls never overlap, but may come from any goroutine.
+	Room func(total int64) error
+}
+
+// Summary describes what was unpacked.
+type Summary struct {
+	// Files counts everything but directories. Bytes is the length of the regular files, with
+	// holes, and with a hard-linked file counted once.
+	Files, Bytes int64
+	// Checksum is what the function Checksum returns while nothing changes. It is empty if the
+	// directory had contents before.
+	Checksum string
+}
