@@ -48,7 +48,7 @@ func expand(stage *v1.StageSpec, v values, at field) (Task, error) {
 	for i, r := range withImage(stage) {
 		expanded, err := expandResource(r, v)
 		if err != nil {
-			return Task{}, within(resourceField(stage, at, i), err)
+			return Task{}, inResource(located{stage, at}, i, err)
 		}
 		task.Resources = append(task.Resources, expanded)
 	}

@@ -31,22 +31,16 @@ func withImage(stage *v1.StageSpec) []*v1.Resource {
 	return append(slices.Clip(stage.GetResources()), &v1.Resource{Name: ImageResource, Type: v1.Resource_IMAGE, Source: raw})
 }
 
-// resourceField is the place of withImage(stage)[i].
-func resourceField(stage *v1.StageSpec, at field, i int) field {
-	if i == len(stage.GetResources()) {
-		return at.key("image")
+// inResource moves an error about withImage(stage)[i] to its place in the job.
+func inResource(l located, i int, err error) error {
+	fault, ok := errors.AsType[*Error](err)
+	switch {
+	case !ok:
+		return err
+	case i == len(l.stage.GetResources()):
+		return l.at.key("image").errorf("%s", fault.Message)
 	}
-	return at.key("resources").index(i)
-}
-
-// within moves the error of one resource to that resource's place.
-func within(at field, err error) error {
-	if fault, ok := errors.AsType[*Error](err); ok && !strings.HasSuffix(string(at), "image") {
-		return at.key(fault.Path).errorf("%s", fault.Message)
-	} else if ok {
-		return at.errorf("%s", fault.Message)
-	}
-	return err
+	return l.at.key("resources").index(i).key(fault.Path).errorf("%s", fault.Message)
 }
 
 // expandResource returns a copy for one task. What has no placeholder was checked once and for all.
@@ -103,8 +97,6 @@ func fitSource(r *v1.Resource, s source.Source) error {
 		return field("visibility").errorf("source %s has a signature or a password in it, so it cannot be public: leave visibility out", s)
 	case public && r.GetCredential() != "":
 		return field("visibility").errorf("source %s needs a credential, so it cannot be public: leave visibility out", s)
-	case public && s.Kind == source.Upload:
-		return field("visibility").errorf("%.100q comes from your machine, so it cannot be public: leave visibility out", s.Name())
 	case r.GetCredential() != "" && source.CredentialType(s.Kind) == v1.Credential_TYPE_UNSPECIFIED:
 		return field("credential").errorf("only http, s3 and git sources take a credential")
 	case r.GetSha256() != "" && s.Kind == source.Git:
@@ -126,7 +118,7 @@ func normalizeResources(stage *v1.StageSpec, v values, at field) error {
 	}
 	for i, r := range stage.GetResources() {
 		if err := normalizeResource(r, v); err != nil {
-			return within(resourceField(stage, at, i), err)
+			return inResource(located{stage, at}, i, err)
 		}
 	}
 	return checkNesting(stage.GetResources(), at.key("resources"))

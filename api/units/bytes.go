@@ -1,4 +1,4 @@
-// Package units reads and writes sizes as people type them. It stores nothing.
+// Package units reads and writes sizes and lengths of time as people type them. It stores nothing.
 package units
 
 import (

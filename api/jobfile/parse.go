@@ -1,0 +1,153 @@
+package jobfile
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v4"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/bobbin-run/bobbin/api/units"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+// File is a job file that has been read.
+type File struct {
+	// Spec is not yet normalized, and may name paths on the submitter's machine.
+	Spec *v1.JobSpec
+	// Declared are the names under params:, sorted.
+	Declared []string
+
+	reader *reader
+}
+
+// Parse reads a job file in YAML or JSON. The given parameters override the file's.
+// A fault in the file is an *Error.
+func Parse(in io.Reader, params map[string]string) (*File, error) {
+	text, err := readText(in)
+	if err != nil {
+		return nil, err
+	}
+	root, err := loadDocument(text)
+	if err != nil {
+		return nil, err
+	}
+	f := &File{reader: &reader{places: map[field]place{}, inherited: map[field]field{}}}
+	t, err := topValue(stageValue()).read(f.reader, root, "")
+	if err != nil {
+		return nil, f.Locate(err)
+	}
+	f.Spec = &t.job
+	f.Declared = slices.Sorted(maps.Keys(f.Spec.GetParams()))
+	if err := f.setParams(params); err != nil {
+		return nil, f.Locate(err)
+	}
+	if err := f.reader.applyDefaults(f.Spec, &t.defaults); err != nil {
+		return nil, f.Locate(err)
+	}
+	return f, nil
+}
+
+// Locate gives an *Error about the file's Spec its line.
+func (f *File) Locate(err error) error {
+	if fault, ok := errors.AsType[*Error](err); ok && fault.Line == 0 {
+		return &Error{Path: fault.Path, Line: f.reader.line(field(fault.Path)), Message: fault.Message}
+	}
+	return err
+}
+
+func (f *File) setParams(given map[string]string) error {
+	for _, name := range f.Declared {
+		at := field("params").key(name)
+		if _, ok := given[name]; !ok && f.reader.places[at].value.ShortTag() == "!!null" {
+			return at.errorf("%v", missingParam(name, given))
+		}
+	}
+	if f.Spec.Params == nil {
+		f.Spec.Params = map[string]string{}
+	}
+	maps.Copy(f.Spec.Params, given)
+	return nil
+}
+
+// readText drops a byte-order mark, and decodes UTF-16 that has one.
+func readText(in io.Reader) ([]byte, error) {
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), MaxFileBytes+1))
+	if len(text) > MaxFileBytes {
+		return nil, field("").errorf("the file is larger than the limit of %s", units.FormatBytes(MaxFileBytes))
+	}
+	return text, err
+}
+
+func loadDocument(text []byte) (*yaml.Node, error) {
+	var root *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var document yaml.Node
+		switch err := decoder.Decode(&document); {
+		case errors.Is(err, io.EOF) && root == nil:
+			return nil, field("").errorf("the job file is empty")
+		case errors.Is(err, io.EOF):
+			return root, nil
+		case err != nil:
+			return nil, syntaxError(text, err)
+		case document.Content[0].ShortTag() == "!!null":
+		case root != nil:
+			return nil, &Error{Line: document.Line, Message: "a second document starts here, and a file holds one job: split it"}
+		default:
+			root = document.Content[0]
+		}
+	}
+}
+
+func syntaxError(text []byte, err error) error {
+	load, ok := errors.AsType[*yaml.LoadError](err)
+	if !ok {
+		return field("").errorf("not valid YAML or JSON: %v", err)
+	}
+	fault := &Error{Line: load.Mark.Line, Message: "not valid YAML or JSON: " + load.Message}
+	lines := bytes.SplitN(text, []byte("\n"), fault.Line+1)
+	if fault.Line < 1 || fault.Line > len(lines) {
+		return fault
+	}
+	switch line := string(lines[fault.Line-1]); {
+	case strings.HasPrefix(strings.TrimLeft(line, " "), "\t"):
+		fault.Message += "; indent with spaces, not tabs"
+	case hasPlaceholder(line):
+		fault.Message += "; put quotes around text that has a placeholder in it"
+	case load.ContextMark.Line > 0 && load.ContextMark.Line != fault.Line:
+		fault.Message += fmt.Sprintf(" (%s from line %d)", load.ContextMsg, load.ContextMark.Line)
+	}
+	return fault
+}
+
+// ParseItems reads a list with one item on each line. Blank lines are skipped, and all else is kept as it is.
+func ParseItems(in io.Reader) ([]string, error) {
+	text, err := readText(in)
+	if err != nil {
+		return nil, err
+	}
+	var items []string
+	number := 0
+	for line := range strings.Lines(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))) {
+		number++
+		switch err := checkText(line); {
+		case err != nil:
+			return nil, &Error{Line: number, Message: fmt.Sprintf("the line %v: save the list as UTF-8, one item a line", err)}
+		case strings.TrimSpace(line) == "":
+		case len(items) == MaxTasks:
+			return nil, &Error{Line: number, Message: fmt.Sprintf("the list is past the limit of %d tasks a stage", MaxTasks)}
+		default:
+			items = append(items, strings.TrimSuffix(line, "\n"))
+		}
+	}
+	if len(items) == 0 {
+		return nil, field("").errorf("the list is empty, so there is nothing to run")
+	}
+	return items, nil
+}
