@@ -462,12 +462,13 @@ type Hello struct {
 	Protocol int32                  `protobuf:"varint,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	Name     string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// Random, and kept with the node's state: tells a restart from another host of the same name.
-	Instance      string     `protobuf:"bytes,3,opt,name=instance,proto3" json:"instance,omitempty"`
-	Capacity      *Capacity  `protobuf:"bytes,4,opt,name=capacity,proto3" json:"capacity,omitempty"`
-	Rack          string     `protobuf:"bytes,5,opt,name=rack,proto3" json:"rack,omitempty"`
-	Peer          *Peer      `protobuf:"bytes,6,opt,name=peer,proto3" json:"peer,omitempty"`
-	Problem       string     `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
-	Containers    []*Report  `protobuf:"bytes,8,rep,name=containers,proto3" json:"containers,omitempty"`
+	Instance string    `protobuf:"bytes,3,opt,name=instance,proto3" json:"instance,omitempty"`
+	Capacity *Capacity `protobuf:"bytes,4,opt,name=capacity,proto3" json:"capacity,omitempty"`
+	Rack     string    `protobuf:"bytes,5,opt,name=rack,proto3" json:"rack,omitempty"`
+	Peer     *Peer     `protobuf:"bytes,6,opt,name=peer,proto3" json:"peer,omitempty"`
+	Problem  string    `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
+	// A report on each follows.
+	Containers    []string   `protobuf:"bytes,8,rep,name=containers,proto3" json:"containers,omitempty"`
 	Jobs          []string   `protobuf:"bytes,9,rep,name=jobs,proto3" json:"jobs,omitempty"`
 	Cache         []*Holding `protobuf:"bytes,10,rep,name=cache,proto3" json:"cache,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -553,7 +554,7 @@ func (x *Hello) GetProblem() string {
 	return ""
 }
 
-func (x *Hello) GetContainers() []*Report {
+func (x *Hello) GetContainers() []string {
 	if x != nil {
 		return x.Containers
 	}
@@ -893,9 +894,11 @@ type Assignment struct {
 	// Set for a driver, which also gets a socket to the API.
 	DriverToken string `protobuf:"bytes,17,opt,name=driver_token,json=driverToken,proto3" json:"driver_token,omitempty"`
 	// Done instead of a command.
-	Publication   *Publication `protobuf:"bytes,18,opt,name=publication,proto3" json:"publication,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Publication *Publication `protobuf:"bytes,18,opt,name=publication,proto3" json:"publication,omitempty"`
+	// Report also when only the logs have grown, for the stall timeout.
+	ReportActivity bool `protobuf:"varint,19,opt,name=report_activity,json=reportActivity,proto3" json:"report_activity,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Assignment) Reset() {
@@ -1052,6 +1055,13 @@ func (x *Assignment) GetPublication() *Publication {
 		return x.Publication
 	}
 	return nil
+}
+
+func (x *Assignment) GetReportActivity() bool {
+	if x != nil {
+		return x.ReportActivity
+	}
+	return false
 }
 
 // Input says where the outputs of one upstream stage are.
@@ -1957,7 +1967,7 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"\n" +
 	"finish_job\x18\a \x01(\tH\x00R\tfinishJob\x12%\n" +
 	"\x04call\x18\b \x01(\v2\x0f.bobbin.v1.CallH\x00R\x04callB\x06\n" +
-	"\x04kind\"\xc8\x02\n" +
+	"\x04kind\"\xb5\x02\n" +
 	"\x05Hello\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\x05R\bprotocol\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1a\n" +
@@ -1965,9 +1975,9 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"\bcapacity\x18\x04 \x01(\v2\x13.bobbin.v1.CapacityR\bcapacity\x12\x12\n" +
 	"\x04rack\x18\x05 \x01(\tR\x04rack\x12#\n" +
 	"\x04peer\x18\x06 \x01(\v2\x0f.bobbin.v1.PeerR\x04peer\x12\x18\n" +
-	"\aproblem\x18\a \x01(\tR\aproblem\x121\n" +
+	"\aproblem\x18\a \x01(\tR\aproblem\x12\x1e\n" +
 	"\n" +
-	"containers\x18\b \x03(\v2\x11.bobbin.v1.ReportR\n" +
+	"containers\x18\b \x03(\tR\n" +
 	"containers\x12\x12\n" +
 	"\x04jobs\x18\t \x03(\tR\x04jobs\x12(\n" +
 	"\x05cache\x18\n" +
@@ -1990,7 +2000,7 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"source_key\x18\x02 \x01(\tR\tsourceKey\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\tR\x06digest\x12\x18\n" +
 	"\aversion\x18\x04 \x01(\tR\aversion\x12%\n" +
-	"\x05peers\x18\x05 \x03(\v2\x0f.bobbin.v1.PeerR\x05peers\"\x83\x05\n" +
+	"\x05peers\x18\x05 \x03(\v2\x0f.bobbin.v1.PeerR\x05peers\"\xac\x05\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\aattempt\x18\x01 \x01(\tR\aattempt\x12\x10\n" +
@@ -2014,7 +2024,8 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"partitions\x18\x10 \x01(\x05R\n" +
 	"partitions\x12!\n" +
 	"\fdriver_token\x18\x11 \x01(\tR\vdriverToken\x128\n" +
-	"\vpublication\x18\x12 \x01(\v2\x16.bobbin.v1.PublicationR\vpublication\"\xda\x01\n" +
+	"\vpublication\x18\x12 \x01(\v2\x16.bobbin.v1.PublicationR\vpublication\x12'\n" +
+	"\x0freport_activity\x18\x13 \x01(\bR\x0ereportActivity\"\xda\x01\n" +
 	"\x05Input\x12\x1a\n" +
 	"\bresource\x18\x01 \x01(\tR\bresource\x127\n" +
 	"\tlocations\x18\x02 \x03(\v2\x19.bobbin.v1.Input.LocationR\tlocations\x12!\n" +
@@ -2168,52 +2179,51 @@ var file_api_v1_agent_proto_depIdxs = []int32{
 	14, // 8: bobbin.v1.ManagerMessage.call:type_name -> bobbin.v1.Call
 	25, // 9: bobbin.v1.Hello.capacity:type_name -> bobbin.v1.Capacity
 	6,  // 10: bobbin.v1.Hello.peer:type_name -> bobbin.v1.Peer
-	13, // 11: bobbin.v1.Hello.containers:type_name -> bobbin.v1.Report
-	7,  // 12: bobbin.v1.Hello.cache:type_name -> bobbin.v1.Holding
-	7,  // 13: bobbin.v1.CacheChange.added:type_name -> bobbin.v1.Holding
-	6,  // 14: bobbin.v1.Pin.peers:type_name -> bobbin.v1.Peer
-	26, // 15: bobbin.v1.Assignment.user:type_name -> bobbin.v1.User
-	25, // 16: bobbin.v1.Assignment.capacity:type_name -> bobbin.v1.Capacity
-	27, // 17: bobbin.v1.Assignment.network:type_name -> bobbin.v1.StageSpec.Network
-	28, // 18: bobbin.v1.Assignment.resources:type_name -> bobbin.v1.Resource
-	9,  // 19: bobbin.v1.Assignment.pins:type_name -> bobbin.v1.Pin
-	11, // 20: bobbin.v1.Assignment.inputs:type_name -> bobbin.v1.Input
-	12, // 21: bobbin.v1.Assignment.publication:type_name -> bobbin.v1.Publication
-	21, // 22: bobbin.v1.Input.locations:type_name -> bobbin.v1.Input.Location
-	29, // 23: bobbin.v1.Publication.target:type_name -> bobbin.v1.Publish
-	22, // 24: bobbin.v1.Publication.parts:type_name -> bobbin.v1.Publication.Part
-	0,  // 25: bobbin.v1.Report.phase:type_name -> bobbin.v1.Report.Phase
-	30, // 26: bobbin.v1.Report.resources:type_name -> bobbin.v1.ResourceStatus
-	31, // 27: bobbin.v1.Report.failure:type_name -> bobbin.v1.Failure
-	32, // 28: bobbin.v1.Report.stdout:type_name -> bobbin.v1.Log
-	32, // 29: bobbin.v1.Report.stderr:type_name -> bobbin.v1.Log
-	33, // 30: bobbin.v1.Report.output:type_name -> bobbin.v1.Output
-	23, // 31: bobbin.v1.Call.tail:type_name -> bobbin.v1.Call.Tail
-	24, // 32: bobbin.v1.Call.cache:type_name -> bobbin.v1.Call.Cache
-	34, // 33: bobbin.v1.AnswerRequest.log:type_name -> bobbin.v1.ReadLogsResponse
-	35, // 34: bobbin.v1.AnswerRequest.entries:type_name -> bobbin.v1.CacheEntry
-	36, // 35: bobbin.v1.GetCredentialResponse.credential:type_name -> bobbin.v1.Credential
-	28, // 36: bobbin.v1.ReadEntryRequest.resource:type_name -> bobbin.v1.Resource
-	6,  // 37: bobbin.v1.Input.Location.peer:type_name -> bobbin.v1.Peer
-	37, // 38: bobbin.v1.Publication.Part.blob:type_name -> bobbin.v1.Blob
-	38, // 39: bobbin.v1.Call.Tail.stream:type_name -> bobbin.v1.Stream
-	1,  // 40: bobbin.v1.Call.Cache.action:type_name -> bobbin.v1.Call.Cache.Action
-	26, // 41: bobbin.v1.Call.Cache.caller:type_name -> bobbin.v1.User
-	2,  // 42: bobbin.v1.AgentService.Connect:input_type -> bobbin.v1.AgentMessage
-	15, // 43: bobbin.v1.AgentService.Answer:input_type -> bobbin.v1.AnswerRequest
-	17, // 44: bobbin.v1.AgentService.GetCredential:input_type -> bobbin.v1.GetCredentialRequest
-	19, // 45: bobbin.v1.PeerService.ReadEntry:input_type -> bobbin.v1.ReadEntryRequest
-	20, // 46: bobbin.v1.PeerService.ReadOutputs:input_type -> bobbin.v1.ReadOutputsRequest
-	3,  // 47: bobbin.v1.AgentService.Connect:output_type -> bobbin.v1.ManagerMessage
-	16, // 48: bobbin.v1.AgentService.Answer:output_type -> bobbin.v1.AnswerResponse
-	18, // 49: bobbin.v1.AgentService.GetCredential:output_type -> bobbin.v1.GetCredentialResponse
-	39, // 50: bobbin.v1.PeerService.ReadEntry:output_type -> bobbin.v1.Chunk
-	39, // 51: bobbin.v1.PeerService.ReadOutputs:output_type -> bobbin.v1.Chunk
-	47, // [47:52] is the sub-list for method output_type
-	42, // [42:47] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	7,  // 11: bobbin.v1.Hello.cache:type_name -> bobbin.v1.Holding
+	7,  // 12: bobbin.v1.CacheChange.added:type_name -> bobbin.v1.Holding
+	6,  // 13: bobbin.v1.Pin.peers:type_name -> bobbin.v1.Peer
+	26, // 14: bobbin.v1.Assignment.user:type_name -> bobbin.v1.User
+	25, // 15: bobbin.v1.Assignment.capacity:type_name -> bobbin.v1.Capacity
+	27, // 16: bobbin.v1.Assignment.network:type_name -> bobbin.v1.StageSpec.Network
+	28, // 17: bobbin.v1.Assignment.resources:type_name -> bobbin.v1.Resource
+	9,  // 18: bobbin.v1.Assignment.pins:type_name -> bobbin.v1.Pin
+	11, // 19: bobbin.v1.Assignment.inputs:type_name -> bobbin.v1.Input
+	12, // 20: bobbin.v1.Assignment.publication:type_name -> bobbin.v1.Publication
+	21, // 21: bobbin.v1.Input.locations:type_name -> bobbin.v1.Input.Location
+	29, // 22: bobbin.v1.Publication.target:type_name -> bobbin.v1.Publish
+	22, // 23: bobbin.v1.Publication.parts:type_name -> bobbin.v1.Publication.Part
+	0,  // 24: bobbin.v1.Report.phase:type_name -> bobbin.v1.Report.Phase
+	30, // 25: bobbin.v1.Report.resources:type_name -> bobbin.v1.ResourceStatus
+	31, // 26: bobbin.v1.Report.failure:type_name -> bobbin.v1.Failure
+	32, // 27: bobbin.v1.Report.stdout:type_name -> bobbin.v1.Log
+	32, // 28: bobbin.v1.Report.stderr:type_name -> bobbin.v1.Log
+	33, // 29: bobbin.v1.Report.output:type_name -> bobbin.v1.Output
+	23, // 30: bobbin.v1.Call.tail:type_name -> bobbin.v1.Call.Tail
+	24, // 31: bobbin.v1.Call.cache:type_name -> bobbin.v1.Call.Cache
+	34, // 32: bobbin.v1.AnswerRequest.log:type_name -> bobbin.v1.ReadLogsResponse
+	35, // 33: bobbin.v1.AnswerRequest.entries:type_name -> bobbin.v1.CacheEntry
+	36, // 34: bobbin.v1.GetCredentialResponse.credential:type_name -> bobbin.v1.Credential
+	28, // 35: bobbin.v1.ReadEntryRequest.resource:type_name -> bobbin.v1.Resource
+	6,  // 36: bobbin.v1.Input.Location.peer:type_name -> bobbin.v1.Peer
+	37, // 37: bobbin.v1.Publication.Part.blob:type_name -> bobbin.v1.Blob
+	38, // 38: bobbin.v1.Call.Tail.stream:type_name -> bobbin.v1.Stream
+	1,  // 39: bobbin.v1.Call.Cache.action:type_name -> bobbin.v1.Call.Cache.Action
+	26, // 40: bobbin.v1.Call.Cache.caller:type_name -> bobbin.v1.User
+	2,  // 41: bobbin.v1.AgentService.Connect:input_type -> bobbin.v1.AgentMessage
+	15, // 42: bobbin.v1.AgentService.Answer:input_type -> bobbin.v1.AnswerRequest
+	17, // 43: bobbin.v1.AgentService.GetCredential:input_type -> bobbin.v1.GetCredentialRequest
+	19, // 44: bobbin.v1.PeerService.ReadEntry:input_type -> bobbin.v1.ReadEntryRequest
+	20, // 45: bobbin.v1.PeerService.ReadOutputs:input_type -> bobbin.v1.ReadOutputsRequest
+	3,  // 46: bobbin.v1.AgentService.Connect:output_type -> bobbin.v1.ManagerMessage
+	16, // 47: bobbin.v1.AgentService.Answer:output_type -> bobbin.v1.AnswerResponse
+	18, // 48: bobbin.v1.AgentService.GetCredential:output_type -> bobbin.v1.GetCredentialResponse
+	39, // 49: bobbin.v1.PeerService.ReadEntry:output_type -> bobbin.v1.Chunk
+	39, // 50: bobbin.v1.PeerService.ReadOutputs:output_type -> bobbin.v1.Chunk
+	46, // [46:51] is the sub-list for method output_type
+	41, // [41:46] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_agent_proto_init() }

@@ -1,0 +1,217 @@
+// Package container is the core that takes each container of a node from its assignment to its cleanup.
+//
+// It does no I/O. A container's record is saved before its launch, so that no attempt starts twice,
+// and deleted after its cleanup. One that was never launched is forgotten in a crash, and sent again.
+package container
+
+import (
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/statemachine"
+)
+
+// RecordPrefix is where ContainerRecords are stored.
+const RecordPrefix = "container/"
+
+// Core holds the containers of one node.
+type Core struct {
+	machine    *statemachine.Machine[state, trigger, action]
+	containers map[string]*container
+	outputs    []Output
+}
+
+type container struct {
+	id         string
+	state      state
+	assignment *v1.Assignment
+	entries    []Entry
+	// record is nil unless the container was launched.
+	record    *v1.ContainerRecord
+	resources []*v1.ResourceStatus
+	progress  float64
+	// result fills up from the exit on.
+	result *v1.Report
+}
+
+// New returns a core without containers.
+func New() *Core {
+	return &Core{machine: lifecycle.NewMachine(), containers: map[string]*container{}}
+}
+
+// Step handles one event.
+func (c *Core) Step(e Event) []Output {
+	switch e := e.(type) {
+	case Start:
+		c.on(c.create(e.Assignment.Attempt).id, start, func(k *container) { k.assignment = e.Assignment })
+	case Adopt:
+		c.on(c.create(e.Record.Assignment.Attempt).id, adopt, func(k *container) {
+			k.assignment, k.record, k.resources = e.Record.Assignment, e.Record, e.Record.Resources
+		})
+	case Localizing:
+		if k := c.containers[e.ID]; k != nil && k.state == localizing {
+			k.resources = e.Resources
+			c.report(k)
+		}
+	case Localized:
+		if e.Failure != nil {
+			c.on(e.ID, resourceFailed, func(k *container) { k.result.Failure = e.Failure })
+		} else {
+			c.on(e.ID, resourcesReady, func(k *container) { k.entries, k.resources = e.Entries, e.Resources })
+		}
+	case Proceed:
+		c.on(e.ID, proceed, nil)
+	case Alive:
+		c.on(e.ID, alive, func(k *container) { k.progress = e.Progress })
+	case Exited:
+		c.on(e.ID, exit, func(k *container) { k.result.Failure = e.Failure })
+	case Kill:
+		c.on(c.create(e.ID).id, kill, nil)
+	case Committed:
+		c.on(e.Result.Attempt, committed, func(k *container) { k.result = e.Result })
+	case Acknowledged:
+		c.on(e.ID, acknowledged, nil)
+	case Cleaned:
+		c.on(e.ID, cleaned, nil)
+	}
+	outputs := c.outputs
+	c.outputs = nil
+	return outputs
+}
+
+func (c *Core) create(id string) *container {
+	if c.containers[id] == nil {
+		c.containers[id] = &container{id: id, state: fresh, result: &v1.Report{}}
+	}
+	return c.containers[id]
+}
+
+// on fires a trigger. Unless the table ignores it, note takes in the event's data before the action runs.
+func (c *Core) on(id string, t trigger, note func(*container)) {
+	k := c.containers[id]
+	if k == nil {
+		return
+	}
+	if act, handled := c.machine.Fire(&k.state, t); handled {
+		if note != nil {
+			note(k)
+		}
+		act(c, k)
+	}
+}
+
+func (c *Core) emit(output Output) { c.outputs = append(c.outputs, output) }
+
+func (c *Core) requestResources(k *container) { c.emit(Localize{k.assignment}) }
+
+func (c *Core) awaitGate(k *container) {
+	switch {
+	case len(k.assignment.Command) == 0 && k.assignment.Publication == nil:
+		c.on(k.id, nothingToRun, nil)
+	case k.assignment.Gated:
+		c.report(k)
+	default:
+		c.on(k.id, proceed, nil)
+	}
+}
+
+func (c *Core) launch(k *container) {
+	a := k.assignment
+	k.record = &v1.ContainerRecord{
+		Resources: k.resources,
+		Assignment: &v1.Assignment{
+			Attempt: a.Attempt, Job: a.Job, User: a.User, ReportActivity: a.ReportActivity,
+			KeepOutput: a.KeepOutput, UploadOutput: a.UploadOutput, Partitions: a.Partitions,
+		},
+	}
+	for _, entry := range k.entries {
+		k.record.Entries = append(k.record.Entries, entry.ID)
+	}
+	c.emit(statemachine.Record{Key: RecordPrefix + k.id, Value: k.record})
+	c.emit(Launch{a, k.entries})
+}
+
+func (c *Core) watch(k *container) {
+	c.emit(Watch{k.assignment})
+	if k.record.Killed {
+		c.on(k.id, kill, nil)
+	}
+}
+
+func (c *Core) stop(k *container) {
+	k.record = proto.CloneOf(k.record)
+	k.record.Killed = true
+	c.emit(statemachine.Record{Key: RecordPrefix + k.id, Value: k.record})
+	c.emit(Stop{k.id})
+}
+
+func (c *Core) commit(k *container) {
+	if k.record.Killed {
+		k.result.Failure = killed()
+	}
+	c.emit(Commit{k.assignment, k.result.Failure})
+	c.report(k)
+}
+
+func killed() *v1.Failure { return failure.New(v1.Failure_ABORTED, "it was killed") }
+
+func (c *Core) reportKilled(k *container) {
+	k.result.Failure = killed()
+	c.reportUnlaunched(k)
+}
+
+func (c *Core) reportUnlaunched(k *container) {
+	c.emit(Release{k.id})
+	c.report(k)
+}
+
+var phases = map[state]v1.Report_Phase{
+	localizing: v1.Report_LOCALIZING,
+	scheduled:  v1.Report_LOCALIZED,
+	running:    v1.Report_RUNNING,
+	killing:    v1.Report_RUNNING,
+	committing: v1.Report_COMMITTING,
+	reported:   v1.Report_DONE,
+}
+
+func (k *container) view() *v1.Report {
+	report := &v1.Report{}
+	if k.state == reported {
+		report = proto.CloneOf(k.result)
+	}
+	report.Attempt, report.Phase, report.Resources, report.Progress = k.id, phases[k.state], k.resources, k.progress
+	return report
+}
+
+func (c *Core) report(k *container) { c.emit(Report{k.view()}) }
+
+func (c *Core) clean(k *container) {
+	if k.result = nil; k.record == nil {
+		c.on(k.id, cleaned, nil)
+	} else {
+		c.emit(Clean{k.id})
+	}
+}
+
+func (c *Core) forget(k *container) {
+	delete(c.containers, k.id)
+	if k.record != nil {
+		c.emit(statemachine.Record{Key: RecordPrefix + k.id})
+		c.emit(Release{k.id})
+	}
+	c.emit(Gone{k.id})
+}
+
+// Reports describes every container whose result the manager has not acknowledged.
+func (c *Core) Reports() (reports []*v1.Report) {
+	for _, id := range slices.Sorted(maps.Keys(c.containers)) {
+		if k := c.containers[id]; k.state != cleaning {
+			reports = append(reports, k.view())
+		}
+	}
+	return reports
+}

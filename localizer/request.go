@@ -1,0 +1,238 @@
+package localizer
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bobbin-run/bobbin/api/source"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+// request is one named holder, and all that it wants.
+type request struct {
+	name       string
+	assignment *v1.Assignment
+	job        *job
+	wants      []*want
+	// ready is set once the holder may use its entries.
+	ready bool
+	// unclaimed are the wants that may need a runner, by lane.
+	unclaimed [lanes][]*want
+	// yieldedTo is the request that this one let go of its room for.
+	yieldedTo *request
+	// changed is set when there is progress to report.
+	changed bool
+}
+
+// want is one resource of one request.
+type want struct {
+	request *request
+	spec    *v1.Resource
+	scope   source.Scope
+	origin  string
+	// resource is the download that it waits for, or the entry that it holds.
+	resource *resource
+	outcome  v1.ResourceStatus_State
+	// alone keeps it away from downloads of the same digest from other sources.
+	alone bool
+}
+
+func (s *Service) localize(a *v1.Assignment) {
+	if s.requests[a.Attempt] != nil {
+		return
+	}
+	q := &request{name: a.Attempt, assignment: a, job: s.job(a.Job, a.User.GetName())}
+	s.requests[q.name] = q
+	s.localizing = append(s.localizing, q)
+	for _, pin := range a.Pins {
+		s.confirm(pin)
+	}
+	for _, spec := range a.Resources {
+		scope := source.ScopeOf(spec, q.job.user, a.Job)
+		q.wants = append(q.wants, &want{request: q, spec: spec, scope: scope, origin: source.OriginKey(spec)})
+	}
+	s.resolveAll(q)
+}
+
+func (s *Service) resolveAll(q *request) {
+	for _, w := range q.wants {
+		s.resolve(w)
+	}
+	s.checkReady(q)
+}
+
+func (s *Service) holdExisting(e Hold) {
+	if s.requests[e.Holder] != nil {
+		return
+	}
+	q := &request{name: e.Holder, ready: true}
+	s.requests[q.name] = q
+	for _, id := range e.Entries {
+		if r := s.resources[id]; r != nil && r.download == nil {
+			q.wants = append(q.wants, &want{request: q})
+			s.attach(q.wants[len(q.wants)-1], r)
+		}
+	}
+}
+
+// digest is the content that the want must get, or "" while the job has no version of its source.
+func (w *want) digest() string {
+	return cmp.Or(source.Digest(w.spec), w.request.job.pin(w.origin).GetDigest())
+}
+
+func (w *want) key(identity string) string {
+	return source.CacheKey(w.scope, source.FormOf(w.spec), identity)
+}
+
+// resolve makes a want hold the right entry, or wait for the right download.
+func (s *Service) resolve(w *want) {
+	s.detach(w)
+	if s.requests[w.request.name] != w.request {
+		return
+	}
+	t := s.tracker(w.scope)
+	key := w.key(cmp.Or(w.digest(), w.origin))
+	if w.digest() != "" {
+		if r := s.usable(t, key); r != nil {
+			s.hold(w, r, v1.ResourceStatus_HIT, true)
+			return
+		}
+	}
+	if w.alone {
+		key += w.origin
+	}
+	if t.downloads[key] == nil {
+		t.downloads[key] = &resource{state: initial, tracker: t, download: &download{key: key}}
+	}
+	s.attach(w, t.downloads[key])
+	w.request.unclaimed[w.lane()] = append(w.request.unclaimed[w.lane()], w)
+}
+
+func (s *Service) hold(w *want, r *resource, outcome v1.ResourceStatus_State, inspect bool) {
+	s.attach(w, r)
+	w.outcome = outcome
+	r.LastUsed = s.now
+	s.unsaved[r.ID] = r
+	if inspect && !r.inspecting {
+		r.inspecting = true
+		s.emit(Inspect{r.snapshot()})
+	}
+	s.propose(w)
+}
+
+func (s *Service) attach(w *want, r *resource) {
+	w.resource = r
+	w.request.changed = true
+	r.wants = append(r.wants, w)
+	s.leaveIdle(r)
+}
+
+func (s *Service) detach(w *want) {
+	r := w.resource
+	if r == nil {
+		return
+	}
+	w.resource = nil
+	if r.wants = without(r.wants, w); len(r.wants) == 0 {
+		s.fire(r, lastLeft)
+	}
+}
+
+func (w *want) satisfied() bool {
+	r := w.resource
+	return r != nil && r.state == localized && !r.inspecting &&
+		(source.Digest(w.spec) != "" || w.request.job.confirmed(w.origin) && r.Digest == w.digest())
+}
+
+func (s *Service) checkReady(q *request) {
+	if q.ready || s.requests[q.name] != q {
+		return
+	}
+	// Resources come in order, so the last is the likeliest to be missing.
+	for _, w := range slices.Backward(q.wants) {
+		if !w.satisfied() {
+			return
+		}
+	}
+	q.ready = true
+	ready := Ready{Container: q.name, Resources: s.statuses(q)}
+	for _, w := range q.wants {
+		if w.outcome != v1.ResourceStatus_FETCHED {
+			w.resource.Hits++
+			s.unsaved[w.resource.ID] = w.resource
+		}
+		ready.Entries = append(ready.Entries, w.resource.snapshot())
+	}
+	s.emit(ready)
+	s.stopLocalizing(q)
+}
+
+func (s *Service) failRequest(w *want, cause *v1.Failure) {
+	if s.requests[w.request.name] != w.request {
+		return
+	}
+	failure := proto.CloneOf(cause)
+	failure.Message = fmt.Sprintf("%s: %s", w.label(), cause.Message)
+	s.emit(Failed{w.request.name, failure})
+	s.release(w.request)
+}
+
+func (w *want) label() string {
+	switch w.spec.Type {
+	case v1.Resource_IMAGE:
+		return "image"
+	case v1.Resource_INPUT:
+		return fmt.Sprintf("input %q", w.spec.Name)
+	default:
+		return fmt.Sprintf("resource %q", w.spec.Name)
+	}
+}
+
+func (s *Service) release(q *request) {
+	if q == nil {
+		return
+	}
+	delete(s.requests, q.name)
+	for _, w := range q.wants {
+		// A reader, such as a check, is no use of the entry.
+		if r := w.resource; r != nil && r.state == localized && q.assignment != nil {
+			r.LastUsed = s.now
+			s.unsaved[r.ID] = r
+		}
+		s.detach(w)
+	}
+	s.stopLocalizing(q)
+}
+
+func (s *Service) stopLocalizing(q *request) {
+	s.localizing = without(s.localizing, q)
+	for _, other := range slices.Clone(s.localizing) {
+		if other.yieldedTo == q {
+			other.yieldedTo = nil
+			s.resolveAll(other)
+		}
+	}
+}
+
+func (s *Service) statuses(q *request) []*v1.ResourceStatus {
+	statuses := make([]*v1.ResourceStatus, len(q.wants))
+	for i, w := range q.wants {
+		status := &v1.ResourceStatus{Name: w.spec.Name, State: v1.ResourceStatus_WAITING}
+		switch r := w.resource; {
+		case r == nil:
+			status.Note = "waiting for room in the cache"
+		case r.download == nil:
+			status.State, status.Bytes, status.TotalBytes = w.outcome, r.SourceBytes, r.SourceBytes
+		case r.state == downloading:
+			status.State, status.Bytes, status.TotalBytes = v1.ResourceStatus_DOWNLOADING, r.beat.Bytes, r.beat.Total
+			if status.Note = r.beat.Note; r.blocked() {
+				status.Note = "waiting for room in the cache, which other tasks are using"
+			}
+		}
+		statuses[i] = status
+	}
+	return statuses
+}

@@ -1,0 +1,120 @@
+package localizer
+
+import (
+	"slices"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+// lane is the public pool, or the containers' own runners.
+type lane int
+
+const (
+	publicLane lane = iota
+	ownLane
+	lanes
+)
+
+// Sluggish downloads hold no slot, so these multiples of the slots bound the worker processes.
+const (
+	userProcessesPerSlot = 2
+	allProcessesPerSlot  = 8
+)
+
+func (w *want) lane() lane {
+	if w.spec.Visibility == v1.Resource_PUBLIC {
+		return publicLane
+	}
+	return ownLane
+}
+
+// runner drives one worker process, which never serves two users or two lanes.
+type runner struct {
+	id      int
+	lane    lane
+	user    string
+	current *resource
+}
+
+// assignRunners starts what may start, and closes the runners that got nothing.
+func (s *Service) assignRunners() {
+	for l := range lanes {
+		for q := s.nextRequest(l); q != nil; q = s.nextRequest(l) {
+			s.claim(q.nextUnclaimed(l))
+		}
+	}
+	s.runners = slices.DeleteFunc(s.runners, func(r *runner) bool {
+		if r.current == nil {
+			s.emit(CloseRunner{r.id})
+		}
+		return r.current == nil
+	})
+}
+
+// nextRequest picks the oldest request of the user with the fewest runners. A user with none gets one
+// even when the slots are taken, so nobody waits for another's origin.
+func (s *Service) nextRequest(l lane) *request {
+	slots := [lanes]int{s.config.PublicSlots, s.config.RunnerSlots}[l]
+	var all, moving int
+	byUser, serial := map[string]int{}, map[*request]bool{}
+	for _, r := range s.runners {
+		if r.lane == l && r.current != nil {
+			all++
+			byUser[r.user]++
+			serial[r.current.leader.request] = l == ownLane
+			if !r.current.sluggish() {
+				moving++
+			}
+		}
+	}
+	var best *request
+	for _, q := range s.localizing {
+		runners := byUser[q.job.user]
+		mayStart := all < slots*allProcessesPerSlot && (runners == 0 || moving < slots && runners < slots*userProcessesPerSlot)
+		if mayStart && !serial[q] && q.nextUnclaimed(l) != nil && (best == nil || runners < byUser[best.job.user]) {
+			best = q
+		}
+	}
+	return best
+}
+
+// nextUnclaimed skips the resources that another runner has taken.
+func (q *request) nextUnclaimed(l lane) *want {
+	for ; len(q.unclaimed[l]) > 0; q.unclaimed[l] = q.unclaimed[l][1:] {
+		if w := q.unclaimed[l][0]; w.resource != nil && w.resource.state == initial {
+			return w
+		}
+	}
+	return nil
+}
+
+func (s *Service) claim(w *want) {
+	r := w.resource
+	// The job may have been given a version since the want was queued.
+	if w.digest() != "" && r.download.key == w.key(w.origin) {
+		s.resolve(w)
+		s.checkReady(w.request)
+		return
+	}
+	if r.disk = s.roomiestDisk(); r.disk == nil {
+		r.result.Failure = failure.New(v1.Failure_NODE_FAULT, "%s", s.Problem())
+		s.fire(r, fail)
+		return
+	}
+	r.leader, r.runner = w, s.idleRunner(w.lane(), w.request.job.user)
+	r.runner.current = r
+	r.markChanged()
+	s.fire(r, claim)
+}
+
+func (s *Service) idleRunner(l lane, user string) *runner {
+	for _, r := range s.runners {
+		if r.current == nil && r.lane == l && r.user == user {
+			return r
+		}
+	}
+	s.lastRunner++
+	s.runners = append(s.runners, &runner{id: s.lastRunner, lane: l, user: user})
+	return s.runners[len(s.runners)-1]
+}

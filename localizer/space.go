@@ -1,0 +1,198 @@
+package localizer
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	"github.com/bobbin-run/bobbin/api/units"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+const maxDiskUsePercent = 90
+
+// disk is one cache directory.
+type disk struct {
+	dir string
+	// problem is empty while the directory works. A full one is not broken.
+	problem     string
+	total, free int64
+	// used is by entries, reserved by downloads, and freeing by entries that are being deleted.
+	used, reserved, freeing int64
+
+	unflushed      []*resource
+	unflushedSince time.Time
+	flushing       bool
+}
+
+// margin stays free, for meta.json files and for whatever shares the disk.
+func (d *disk) margin() int64 { return min(64<<20, d.total/100) }
+
+func (s *Service) disk(dir string) *disk { return s.disks[slices.Index(s.config.Dirs, dir)] }
+
+func (s *Service) measured(e Measured) {
+	d := s.disk(e.Dir)
+	d.total, d.free, d.problem = e.Total, e.Free, e.Problem
+}
+
+func (s *Service) roomiestDisk() (best *disk) {
+	for _, d := range s.disks {
+		if d.problem == "" && (best == nil || d.free-d.reserved > best.free-best.reserved) {
+			best = d
+		}
+	}
+	return best
+}
+
+// Problem says why the node can cache nothing, or is empty.
+func (s *Service) Problem() string {
+	if s.roomiestDisk() != nil {
+		return ""
+	}
+	var problems []string
+	for _, d := range s.disks {
+		problems = append(problems, fmt.Sprintf("cache directory %s is broken: %s", d.dir, d.problem))
+	}
+	return strings.Join(problems, "; ")
+}
+
+func (s *Service) limit() int64 {
+	if s.config.Size > 0 {
+		return s.config.Size
+	}
+	var total int64
+	for _, d := range s.disks {
+		if d.problem == "" {
+			total += d.total
+		}
+	}
+	return total / 2
+}
+
+// excess is how far the cache is over its size.
+func (s *Service) excess() int64 {
+	excess := -s.limit()
+	for _, d := range s.disks {
+		if d.problem == "" {
+			excess += d.used + d.reserved
+		}
+	}
+	return excess
+}
+
+// evictWhile removes entries without holders, least recently used first, from one disk or from any.
+// Application entries belong to running jobs, so they go last, and only to let a download in.
+func (s *Service) evictWhile(needed func() bool, from *disk, applicationsToo bool) {
+	for _, applications := range []bool{false, true} {
+		for next := s.idle.Front(); next != nil && (!applications || applicationsToo) && needed(); {
+			r := next.Value.(*resource)
+			next = next.Next()
+			if (r.Job != "") == applications && r.disk.problem == "" && (from == nil || r.disk == from) {
+				s.fire(r, evict)
+			}
+		}
+	}
+}
+
+func (s *Service) trim() {
+	s.evictWhile(func() bool { return s.excess() > 0 }, nil, false)
+	for _, d := range s.disks {
+		s.evictWhile(func() bool { return (d.free+d.freeing)*100 < d.total*(100-maxDiskUsePercent) }, d, false)
+	}
+}
+
+func (s *Service) needRoom(e NeedRoom) {
+	r := s.running(e.Entry)
+	if r == nil || r.state != downloading {
+		return
+	}
+	if r.asked = max(e.Total, r.granted); !r.blocked() {
+		s.emit(Room{Runner: r.runner.id})
+	}
+}
+
+// admit answers the downloads that wait for room, oldest first.
+func (s *Service) admit() {
+	for {
+		blocked := false
+		for _, r := range s.active {
+			if r.blocked() && !s.tryAdmit(r) {
+				blocked = true
+				r.markChanged()
+			}
+		}
+		if !blocked || !s.breakDeadlock() {
+			return
+		}
+	}
+}
+
+func (s *Service) tryAdmit(r *resource) (answered bool) {
+	d, extra := r.disk, r.asked-r.granted
+	switch {
+	case r.asked > s.limit():
+		s.refuse(r, "it needs more than the whole cache, which holds %s: raise the agent's --cache-size", units.FormatBytes(s.limit()))
+		return true
+	case extra+d.margin() > d.free+d.freeing+d.used+d.reserved-r.granted:
+		s.refuse(r, "it does not fit on the cache's disk, which has %s free: make room there, or add a --cache-dir", units.FormatBytes(d.free))
+		return true
+	}
+	overSize := func() bool { return s.excess()+extra > 0 }
+	s.evictWhile(overSize, nil, true)
+	s.evictWhile(func() bool { return extra+d.margin() > d.free+d.freeing }, d, true)
+	if overSize() || extra+d.margin() > d.free {
+		return false
+	}
+	d.reserved += extra
+	r.granted = r.asked
+	s.emit(Room{Runner: r.runner.id})
+	return true
+}
+
+func (s *Service) refuse(r *resource, format string, args ...any) {
+	r.asked = r.granted
+	s.emit(Room{r.runner.id, failure.New(v1.Failure_NO_ROOM, format, args...)})
+}
+
+// breakDeadlock acts when all the room is held by requests that wait for more: the youngest lets go.
+func (s *Service) breakDeadlock() (acted bool) {
+	if s.roomMayCome() {
+		return false
+	}
+	waitsForRoom := func(w *want) bool { return w.resource != nil && w.resource.download != nil && w.resource.blocked() }
+	oldest := s.localizing[slices.IndexFunc(s.localizing, func(q *request) bool { return slices.ContainsFunc(q.wants, waitsForRoom) })]
+	inTheWay := func(w *want) bool {
+		r := w.resource
+		return r != nil && (r.download == nil || r.granted > 0) &&
+			!slices.ContainsFunc(r.wants, func(other *want) bool { return other.request == oldest })
+	}
+	for _, q := range slices.Backward(s.localizing) {
+		if slices.ContainsFunc(q.wants, inTheWay) {
+			q.yieldedTo, q.changed = oldest, true
+			for _, w := range q.wants {
+				s.detach(w)
+			}
+			return true
+		}
+	}
+	s.refuse(oldest.wants[slices.IndexFunc(oldest.wants, waitsForRoom)].resource,
+		"the task's resources do not fit in the cache together (it holds %s): raise the agent's --cache-size, or make room on its disk",
+		units.FormatBytes(s.limit()))
+	return true
+}
+
+// roomMayCome reports whether anything that takes room can still end by itself.
+func (s *Service) roomMayCome() bool {
+	holdsAll := func(q *request) bool {
+		return !slices.ContainsFunc(q.wants, func(w *want) bool { return w.resource == nil || w.resource.download != nil })
+	}
+	for _, q := range s.requests {
+		if len(q.wants) > 0 && holdsAll(q) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(s.disks, func(d *disk) bool { return d.freeing > 0 }) ||
+		slices.ContainsFunc(s.active, func(r *resource) bool { return !r.blocked() })
+}

@@ -1,0 +1,217 @@
+// Package route joins an agent's three cores, by turning each one's outputs into another's events.
+// What it returns is for the world outside: records, messages and effects. It does no I/O.
+package route
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bobbin-run/bobbin/api/id"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/container"
+	"github.com/bobbin-run/bobbin/localizer"
+	"github.com/bobbin-run/bobbin/nodemanager/app"
+)
+
+// HeartbeatInterval is how often the manager hears from an idle node.
+const HeartbeatInterval = time.Second
+
+// Event is one of the events below, a *v1.ManagerMessage, or an event of one of the cores.
+type Event any
+
+// Events.
+type (
+	// Recover takes in the records of an earlier agent. It comes first, so that nothing held is evicted.
+	Recover struct {
+		Applications []*v1.ApplicationRecord
+		Containers   []*v1.ContainerRecord
+	}
+	// Connected begins a session with the manager. It is answered with Greet.
+	Connected struct{ Session int }
+	// RuntimeChecked says what is wrong with containerd, if anything.
+	RuntimeChecked struct{ Problem string }
+	// Tick lets time pass.
+	Tick struct{}
+)
+
+// Output is a Greet, a *v1.AgentMessage, a *v1.Call, a statemachine.Record, or an effect of one of the cores.
+type Output any
+
+// Greet opens a session. Messages before it were meant for an older one.
+type Greet struct {
+	Session int
+	Hello   *v1.Hello
+}
+
+// Core is the whole state of an agent. Its parts are exported for queries.
+type Core struct {
+	Localizer    *localizer.Service
+	Containers   *container.Core
+	Applications *app.Core
+
+	identity       *v1.Hello
+	runtimeProblem string
+	lastHeartbeat  time.Time
+
+	events  []Event
+	outputs []Output
+}
+
+// New returns the core of the node that identity describes.
+func New(identity *v1.Hello, service *localizer.Service) *Core {
+	return &Core{Localizer: service, Containers: container.New(), Applications: app.New(), identity: identity}
+}
+
+// Step handles one event and all that follow from it.
+func (c *Core) Step(now time.Time, first Event) []Output {
+	for c.events = append(c.events, first); len(c.events) > 0; c.events = c.events[1:] {
+		switch e := c.events[0].(type) {
+		case localizer.Event:
+			for _, output := range c.Localizer.Step(now, e) {
+				c.fromLocalizer(output)
+			}
+		case container.Event:
+			for _, output := range c.Containers.Step(e) {
+				c.fromContainer(output)
+			}
+		case app.Event:
+			for _, output := range c.Applications.Step(e) {
+				c.fromApplication(output)
+			}
+		case *v1.ManagerMessage:
+			c.fromManager(e)
+		case Recover:
+			c.recover(e)
+		case Connected:
+			c.greet(e.Session)
+		case RuntimeChecked:
+			c.runtimeProblem = e.Problem
+		case Tick:
+			c.tick(now)
+		}
+	}
+	outputs := c.outputs
+	c.outputs = nil
+	return outputs
+}
+
+func (c *Core) post(events ...Event) { c.events = append(c.events, events...) }
+func (c *Core) emit(output Output)   { c.outputs = append(c.outputs, output) }
+
+func (c *Core) fromManager(message *v1.ManagerMessage) {
+	switch m := message.Kind.(type) {
+	case *v1.ManagerMessage_Start:
+		c.post(app.Admit{Assignment: m.Start}, container.Start{Assignment: m.Start})
+	case *v1.ManagerMessage_Proceed:
+		c.post(container.Proceed{ID: m.Proceed})
+	case *v1.ManagerMessage_Kill:
+		c.post(container.Kill{ID: m.Kill})
+	case *v1.ManagerMessage_Acknowledge:
+		c.post(container.Acknowledged{ID: m.Acknowledge})
+	case *v1.ManagerMessage_Pin:
+		c.post(localizer.Pinned{Pin: m.Pin})
+	case *v1.ManagerMessage_FinishJob:
+		c.post(app.Finish{Job: m.FinishJob})
+	case *v1.ManagerMessage_Call:
+		c.emit(m.Call)
+	}
+}
+
+func (c *Core) fromLocalizer(output localizer.Output) {
+	switch o := output.(type) {
+	case localizer.Progress:
+		c.post(container.Localizing{ID: o.Container, Resources: o.Resources})
+	case localizer.Ready:
+		localized := container.Localized{ID: o.Container, Resources: o.Resources}
+		for _, entry := range o.Entries {
+			localized.Entries = append(localized.Entries, container.Entry{ID: entry.ID, Path: entry.ContentPath()})
+		}
+		c.post(localized)
+	case localizer.Failed:
+		c.post(container.Localized{ID: o.Container, Failure: o.Failure})
+	case localizer.Propose:
+		c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Pin{Pin: o.Pin}})
+	case localizer.Advertise:
+		c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Cache{Cache: o.Change}})
+	default:
+		c.emit(o)
+	}
+}
+
+func (c *Core) fromContainer(output container.Output) {
+	switch o := output.(type) {
+	case container.Localize:
+		// A job that is finishing has a kill on its way to this container.
+		if c.Applications.Record(o.Assignment.Job) != nil {
+			c.post(localizer.Localize{Assignment: o.Assignment})
+		}
+	case container.Release:
+		c.post(localizer.Release{Holder: o.ID})
+	case container.Launch:
+		c.post(app.Launching{Job: o.Assignment.Job})
+		c.emit(o)
+	case container.Report:
+		c.sendReport(o.Report)
+	case container.Gone:
+		job, _ := id.JobOf(o.ID)
+		c.post(app.ContainerGone{Job: job.String(), Container: o.ID})
+	default:
+		c.emit(o)
+	}
+}
+
+func (c *Core) fromApplication(output app.Output) {
+	switch o := output.(type) {
+	case app.Kill:
+		c.post(container.Kill{ID: o.Container})
+	case app.RemoveFiles:
+		c.post(localizer.FinishJob{Job: o.Job})
+	case app.Finished:
+		c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_JobCleaned{JobCleaned: o.Job}})
+	default:
+		c.emit(o)
+	}
+}
+
+func (c *Core) sendReport(report *v1.Report) {
+	c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Report{Report: report}})
+}
+
+func (c *Core) recover(e Recover) {
+	for _, record := range e.Applications {
+		c.post(app.Restore{Record: record})
+	}
+	for _, record := range e.Containers {
+		c.post(
+			localizer.Hold{Holder: record.Assignment.Attempt, Entries: record.Entries},
+			app.Admit{Assignment: record.Assignment},
+			container.Adopt{Record: record},
+		)
+	}
+}
+
+func (c *Core) greet(session int) {
+	hello := proto.CloneOf(c.identity)
+	hello.Problem, hello.Cache = c.problem(), c.Localizer.Holdings()
+	hello.Jobs = slices.Compact(slices.Sorted(slices.Values(append(c.Applications.Jobs(), c.Localizer.Jobs()...))))
+	c.emit(Greet{session, hello})
+	// Results may be large, so the greeting only names the containers.
+	for _, report := range c.Containers.Reports() {
+		hello.Containers = append(hello.Containers, report.Attempt)
+		c.sendReport(report)
+	}
+	c.post(localizer.Reconnected{})
+}
+
+func (c *Core) problem() string { return cmp.Or(c.runtimeProblem, c.Localizer.Problem()) }
+
+func (c *Core) tick(now time.Time) {
+	c.post(localizer.Tick{})
+	if now.Sub(c.lastHeartbeat) >= HeartbeatInterval {
+		c.lastHeartbeat = now
+		c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Heartbeat{Heartbeat: &v1.Heartbeat{Problem: c.problem()}}})
+	}
+}
