@@ -1,6 +1,9 @@
 package unpack
 
-import "regexp"
+import (
+	"io/fs"
+	"regexp"
+)
 
 // Access says who may change what is unpacked.
 type Access int
@@ -24,7 +27,7 @@ type Options struct {
 	Access     Access
 	// Name is the last part of the source. It names a lone compressed file, and is used in messages.
 	Name string
-	// Scratch is a directory on the same disk, for spooling a zip. The default is dst's parent.
+	// Scratch is a directory on the same disk, for spooling a zip. The default is dst itself.
 	Scratch string
 	// Room, unless nil, is called before the disk use (whole blocks, entries and spool counted,
 	// holes not) would pass the last total that it granted. Totals are padded; after a refusal it
@@ -42,3 +45,18 @@ type Summary struct {
 	// directory had contents before.
 	Checksum string
 }
+
+// mode is that of a finished file, or if it is executable, of a directory too.
+func (a Access) mode(executable bool) fs.FileMode {
+	mode := fs.FileMode(0o666)
+	if a == ReadOnly {
+		mode = 0o444
+	}
+	if executable {
+		mode |= 0o111
+	}
+	return mode
+}
+
+// openMode is that of a directory while it is being filled.
+func (a Access) openMode() fs.FileMode { return a.mode(true) | 0o200 }

@@ -1,100 +1,138 @@
-// Package unpack turns a stream into a file or a directory.
+// Package unpack is the back half of the one-pass pipeline: it decodes a stream, and writes the
+// file or directory that it holds. The stream may be hostile; nothing is written outside dst.
+//
+// Success means that the whole tree is there, with every file closed. Nothing is flushed, so the
+// caller decides what survives a crash. After a failure dst is removed, unless it was there before.
+//
+// No function reads from its reader after it has returned. To keep that promise it waits for a Read
+// in progress, so a Read that can block must return when ctx is cancelled, as an HTTP body's does.
+//
+// Errors of the reader and of Options.Room, and the cause of a cancelled ctx, are returned as they
+// are. All others carry the reason BAD_SOURCE, NO_ROOM or NODE_FAULT, and never name dst.
 package unpack
 
 import (
-	"archive/tar"
-	"bufio"
-	"compress/gzip"
 	"context"
-	"errors"
 	"io"
-	"os"
-	"path"
+	"os/exec"
 	"path/filepath"
+	"sync"
 
 	"github.com/bobbin-run/bobbin/api/tree"
 )
 
-// Archive unpacks a tar, plain or under gzip, into the new directory dst.
+// Archive unpacks a tar or a zip, plain or under gzip, zstd, xz or bzip2, into the new directory
+// dst. The content decides the format. A lone compressed file becomes the only file in dst.
 func Archive(ctx context.Context, r io.Reader, dst string, o Options) (Summary, error) {
-	in := bufio.NewReader(r)
-	if magic, _ := in.Peek(2); string(magic) != "\x1f\x8b" {
-		return Tar(ctx, in, dst, o)
-	}
-	z, err := gzip.NewReader(in)
-	if err != nil {
-		return Summary{}, err
-	}
-	return Tar(ctx, z, dst, o)
+	return newRun(ctx, r, o).directory(dst, (*builder).addArchive)
 }
 
-// Tar unpacks a plain tar into dst.
-func Tar(ctx context.Context, r io.Reader, dst string, _ Options) (s Summary, err error) {
-	if err := os.MkdirAll(dst, 0o755); err != nil {
-		return s, err
-	}
-	root, err := os.OpenRoot(dst)
-	if err != nil {
-		return s, err
-	}
-	defer root.Close()
-	for in := tar.NewReader(r); ; {
-		h, err := in.Next()
-		if errors.Is(err, io.EOF) {
-			s.Checksum, err = Checksum(ctx, dst)
-			return s, err
-		} else if err != nil {
-			return s, err
-		}
-		name := path.Clean(h.Name)
-		if err = root.MkdirAll(path.Dir(name), 0o755); err != nil {
-			return s, err
-		}
-		switch h.Typeflag {
-		case tar.TypeDir:
-			err = root.MkdirAll(name, 0o755)
-		case tar.TypeSymlink:
-			err = root.Symlink(h.Linkname, name)
-		case tar.TypeLink:
-			err = root.Link(h.Linkname, name)
-		case tar.TypeReg:
-			var data []byte
-			if data, err = io.ReadAll(in); err == nil {
-				err = root.WriteFile(name, data, os.FileMode(h.Mode&0o777|0o444))
-			}
-			s.Files, s.Bytes = s.Files+1, s.Bytes+h.Size
-		}
-		if err != nil {
-			return s, err
-		}
-	}
+// Tar is Archive for a stream known to be a plain tar, which may be empty. With Access Plain, dst
+// may exist: entries then replace the files and links of the same name, and leave the rest.
+func Tar(ctx context.Context, r io.Reader, dst string, o Options) (Summary, error) {
+	return newRun(ctx, r, o).directory(dst, (*builder).addPlainTar)
 }
 
 // File writes r to the new file dst.
-func File(ctx context.Context, r io.Reader, dst string, o Options) (s Summary, err error) {
-	mode := os.FileMode(0o444)
-	if o.Executable {
-		mode = 0o555
-	}
-	f, err := os.OpenFile(dst, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
-	if err != nil {
-		return s, err
-	}
-	defer f.Close()
-	s.Files = 1
-	if s.Bytes, err = io.Copy(f, r); err == nil {
-		s.Checksum, err = Checksum(ctx, dst)
-	}
-	return s, err
+func File(ctx context.Context, r io.Reader, dst string, o Options) (Summary, error) {
+	return newRun(ctx, r, o).file(dst)
 }
 
-// Checksum recomputes Summary.Checksum from the disk.
-func Checksum(_ context.Context, name string) (string, error) {
-	root, err := os.OpenRoot(filepath.Dir(name))
+// run is what the goroutines of one call share.
+type run struct {
+	Options
+	// The first cause given to fail is the call's error. Whatever goes wrong downstream of it, such
+	// as an archive that seems cut off after a failed read, comes second and is dropped.
+	ctx  context.Context
+	fail context.CancelCauseFunc
+
+	source     io.Reader
+	goroutines sync.WaitGroup
+	room       room
+	tally      tally
+	// masked says that the umask may take bits from the mode that a file is created with.
+	masked bool
+
+	// Tests change these.
+	openFolder func(path string) (folder, error)
+	findTool   func(name string) (string, error)
+	maxEntries int
+}
+
+func newRun(ctx context.Context, r io.Reader, o Options) *run {
+	u := &run{Options: o, openFolder: openNative, findTool: exec.LookPath, maxEntries: tree.MaxEntries}
+	u.ctx, u.fail = context.WithCancelCause(ctx)
+	u.source = &source{run: u, reader: r}
+	u.room.ask = o.Room
+	return u
+}
+
+// finish stops every goroutine, and returns the first error of the run.
+func (u *run) finish(err error) error {
 	if err != nil {
-		return "", err
+		u.fail(err)
 	}
-	defer root.Close()
-	s, err := tree.NewWriter(io.Discard).Add(root, filepath.Base(name), "x")
-	return s.Digest, err
+	err = context.Cause(u.ctx)
+	u.fail(nil)
+	u.goroutines.Wait()
+	return err
+}
+
+func (u *run) file(dst string) (Summary, error) {
+	parent, err := u.openFolder(filepath.Dir(dst))
+	if err != nil {
+		return Summary{}, u.finish(writeError(".", err))
+	}
+	defer parent.Close()
+	at := place{parent, filepath.Base(dst), "."}
+	if err := u.room.take(entryCost); err != nil {
+		return Summary{}, u.finish(err)
+	}
+	u.masked = u.Access != Plain
+	out, err := parent.create(at.name, u.Access.mode(u.Executable))
+	if err != nil {
+		return Summary{}, u.finish(writeError(at.path, err))
+	}
+	// The writer has the file from here on, and closes it whatever happens.
+	q, written := newQueue(u), make(chan error, 1)
+	err = q.stream(u.source, func(c content) {
+		u.goroutines.Go(func() {
+			err := u.fillFile(out, at.path, entry{kind: kindOfFile(u.Executable)}, c)
+			if err != nil {
+				u.fail(err)
+			}
+			written <- err
+		})
+	})
+	if err == nil {
+		err = <-written
+	}
+	if err = u.finish(err); err != nil {
+		_ = parent.remove(at.name)
+		return Summary{}, err
+	}
+	return u.tally.summary(), nil
+}
+
+func (u *run) directory(dst string, fill func(*builder) error) (Summary, error) {
+	top, err := u.openTop(dst)
+	if err != nil {
+		return Summary{}, u.finish(err)
+	}
+	defer top.Close()
+	b := newBuilder(u, top)
+	if err = fill(b); err == nil {
+		err = b.complete()
+	}
+	b.queue.stop()
+	err = u.finish(err)
+	b.dirs.abandon(b.dirs.root)
+	switch {
+	case err != nil:
+		top.discard()
+		return Summary{}, err
+	case top.hadContents:
+		return Summary{Files: u.tally.files.Load(), Bytes: u.tally.bytes.Load()}, nil
+	}
+	return u.tally.summary(), nil
 }
