@@ -1,0 +1,133 @@
+package fetch
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"io"
+
+	"github.com/bobbin-run/bobbin/api/source"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/localizer/unpack"
+)
+
+const (
+	// After a bad archive, this much more is read to learn whether the digest is the better explanation.
+	diagnosisBytes = 16 << 20
+	diskBlock      = 4096
+)
+
+func (f *fetch) isArchive() bool {
+	return f.Resource.GetType() == v1.Resource_ARCHIVE || f.Resource.GetType() == v1.Resource_PATTERN
+}
+
+// land takes a source's bytes through the digest and the unpacker. The size is negative if unknown.
+func (f *fetch) land(ctx context.Context, body io.Reader, size int64) error {
+	f.meter.update(func() { f.meter.progress.Total = max(size, 0) })
+	write, options := unpack.File, f.options
+	if f.isArchive() {
+		write = unpack.Archive
+	} else if size >= 0 {
+		const anyDisk = 1 << 60
+		if err := options.Room((min(size, anyDisk)/diskBlock + 1) * diskBlock); err != nil {
+			return err
+		}
+		options.Room = nil
+	}
+
+	in := newDigester(body)
+	summary, err := write(ctx, in, f.content(), options)
+	// The digester keeps the errors of these reads.
+	if err == nil {
+		_, _ = io.Copy(io.Discard, in)
+	} else if f.refusal == nil && (f.Pin != nil || source.Digest(f.Resource) != "") {
+		_, _ = io.CopyN(io.Discard, in, diagnosisBytes)
+	}
+	digest, bodyErr := in.finish()
+	if bodyErr != nil {
+		return bodyErr
+	}
+	if digest != "" {
+		if err := f.foundDigest(digest); err != nil {
+			return err
+		}
+	}
+	f.result.SourceBytes = in.size
+	f.unpacked(summary)
+	return err
+}
+
+func (f *fetch) unpacked(s unpack.Summary) {
+	f.result.Files, f.result.Bytes, f.result.Checksum = s.Files, s.Bytes, s.Checksum
+}
+
+// landTar unpacks the tar that produce writes. Of two errors it returns the one that caused the other.
+func (f *fetch) landTar(ctx context.Context, options unpack.Options, produce func(context.Context, io.Writer) error) error {
+	produceCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	in, out := io.Pipe()
+	produced := make(chan error, 1)
+	go func() {
+		err := produce(produceCtx, out)
+		produced <- err
+		out.CloseWithError(err)
+	}()
+	summary, err := unpack.Tar(ctx, in, f.content(), options)
+	if err == nil {
+		f.unpacked(summary)
+		// The producer's last word may come after the tar's end.
+		_, err = io.Copy(io.Discard, in)
+	}
+	select {
+	case producerErr := <-produced:
+		if producerErr != nil && !errors.Is(producerErr, io.ErrClosedPipe) {
+			err = producerErr
+		}
+	default:
+		cancel()
+		in.Close()
+		<-produced
+	}
+	f.result.SourceBytes = f.meter.Progress().Bytes
+	return err
+}
+
+// eachEntry visits the rest of a tar, and then reads its stream to the end, where an error may wait.
+func eachEntry(entries *tar.Reader, stream io.Reader, visit func(*tar.Header) error) error {
+	for {
+		header, err := entries.Next()
+		if err == io.EOF {
+			_, err = io.Copy(io.Discard, stream)
+			return err
+		}
+		if err == nil {
+			err = visit(header)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// writeEntry adds one entry to a tar.
+func writeEntry(out *tar.Writer, header *tar.Header, content io.Reader, buffer []byte) error {
+	if err := out.WriteHeader(header); err != nil {
+		return err
+	}
+	_, err := io.CopyBuffer(out, content, buffer)
+	return err
+}
+
+const copyBuffer = 256 << 10
+
+// metered counts what is read.
+type metered struct {
+	io.ReadCloser
+	meter *Meter
+}
+
+func (m metered) Read(p []byte) (int, error) {
+	n, err := m.ReadCloser.Read(p)
+	m.meter.add(n)
+	return n, err
+}
