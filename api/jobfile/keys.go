@@ -19,6 +19,11 @@ type (
 	interval = *durationpb.Duration
 )
 
+var (
+	priorities = choice(v1.JobSpec_VERY_LOW, v1.JobSpec_LOW, v1.JobSpec_NORMAL, v1.JobSpec_HIGH, v1.JobSpec_VERY_HIGH)
+	networks   = choice(v1.StageSpec_NONE, v1.StageSpec_HOST)
+)
+
 func resourceKeys() []key[resource] {
 	return []key[resource]{
 		set("name", word, func(r *resource) *string { return &r.Name },
@@ -87,7 +92,7 @@ func containerKeys() []key[stage] {
 			"Files and archives that appear under /task, read-only."),
 		set("env", table, func(s *stage) *map[string]string { return &s.Env }, "Environment variables."),
 		set("workdir", word, func(s *stage) *string { return &s.Workdir }, "The working directory. /task by default."),
-		set("network", choice(v1.StageSpec_NONE, v1.StageSpec_HOST), func(s *stage) *v1.StageSpec_Network { return &s.Network },
+		set("network", networks, func(s *stage) *v1.StageSpec_Network { return &s.Network },
 			"No network (the default), or the node's own."),
 		set("cpu", cpus, func(s *stage) *float64 { return &s.Cpu }, "CPUs for each task. 1 by default; fractions are allowed."),
 		set("memory", size, func(s *stage) *int64 { return &s.Memory }, "Memory for each task, with a unit. 1GiB by default."),
@@ -130,7 +135,6 @@ type top struct {
 }
 
 func jobKeys(stageValue value[*stage]) []key[top] {
-	priorities := choice(v1.JobSpec_VERY_LOW, v1.JobSpec_LOW, v1.JobSpec_NORMAL, v1.JobSpec_HIGH, v1.JobSpec_VERY_HIGH)
 	return []key[top]{
 		set("name", word, func(t *top) *string { return &t.job.Name }, "A name to show in lists."),
 		set("stages", list(stageValue), func(t *top) *[]*stage { return &t.job.Stages },

@@ -1,6 +1,7 @@
 package jobfile
 
 import (
+	"cmp"
 	"net/url"
 	"strings"
 
@@ -47,8 +48,10 @@ func Locals(spec *v1.JobSpec) ([]Local, error) {
 
 // Set points the job at an uploaded blob.
 func (l Local) Set(sha256, name string) {
+	name = strings.ToValidUTF8(name, "\uFFFD")
+	l.Resource.Name = cmp.Or(l.Resource.GetName(), name)
 	// Escaping also keeps braces in a file's name from being taken for a placeholder.
-	l.Resource.Source = "upload://" + sha256 + "/" + url.PathEscape(strings.ToValidUTF8(name, "\uFFFD"))
+	l.Resource.Source = "upload://" + sha256 + "/" + url.PathEscape(name)
 	if l.Resource.GetType() == v1.Resource_IMAGE {
 		l.stage.Image = ArchivePrefix + l.Resource.GetSource()
 	}

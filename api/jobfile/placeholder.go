@@ -25,7 +25,7 @@ type placeholder struct {
 	param string
 }
 
-// cutPlaceholder splits text around its first placeholder.
+// cutPlaceholder splits text around its first placeholder. ${item} is none: it is a shell's variable.
 func cutPlaceholder(text string) (before string, p placeholder, after string, found bool) {
 	for from := 0; ; {
 		end := strings.IndexByte(text[from:], '}')
@@ -33,7 +33,7 @@ func cutPlaceholder(text string) (before string, p placeholder, after string, fo
 			return text, p, "", false
 		}
 		end += from
-		if start := strings.LastIndexByte(text[from:end], '{'); start >= 0 {
+		if start := strings.LastIndexByte(text[from:end], '{'); start >= 0 && !strings.HasSuffix(text[:from+start], "$") {
 			if p, found = parsePlaceholder(text[from+start+1 : end]); found {
 				return text[:from+start], p, text[end+1:], true
 			}

@@ -154,9 +154,15 @@ func lastPart(raw string) string {
 	return path.Base(raw)
 }
 
+// ParseDigest returns a SHA-256 as bare lower-case hex, and whether it is one.
+func ParseDigest(typed string) (string, bool) {
+	digest := strings.TrimPrefix(strings.ToLower(strings.TrimSpace(typed)), "sha256:")
+	return digest, len(digest) == 64 && strings.Trim(digest, "0123456789abcdef") == ""
+}
+
 func normalizeForm(r *v1.Resource) error {
-	digest := strings.TrimPrefix(strings.ToLower(strings.TrimSpace(r.GetSha256())), "sha256:")
-	if r.GetSha256() != "" && (len(digest) != 64 || strings.Trim(digest, "0123456789abcdef") != "") {
+	digest, valid := ParseDigest(r.GetSha256())
+	if r.GetSha256() != "" && !valid {
 		return field("sha256").errorf("sha256 must be 64 hexadecimal digits, as sha256sum prints them")
 	}
 	r.Sha256 = digest

@@ -65,3 +65,13 @@ func splitOptions(text string, names []string) []string {
 	}
 	return options
 }
+
+// ParsePriority reads a priority as a job file has it.
+func ParsePriority(typed string) (v1.JobSpec_Priority, error) {
+	return priorities.read(&reader{}, &yaml.Node{Kind: yaml.ScalarNode, Value: typed}, "priority")
+}
+
+// ParseNetwork reads a network as a job file has it.
+func ParseNetwork(typed string) (v1.StageSpec_Network, error) {
+	return networks.read(&reader{}, &yaml.Node{Kind: yaml.ScalarNode, Value: typed}, "network")
+}

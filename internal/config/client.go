@@ -13,6 +13,9 @@ import (
 	"github.com/bobbin-run/bobbin/api/client"
 )
 
+// ErrNoCluster is what LoadClient wraps when there is no file.
+var ErrNoCluster = errors.New("no cluster is configured")
+
 // ClientPath returns the file that BOBBIN_CONFIG names, or else the one in the user's configuration directory.
 func ClientPath() (string, error) {
 	if path := os.Getenv("BOBBIN_CONFIG"); path != "" {
@@ -33,8 +36,8 @@ func LoadClient() (client.Config, error) {
 	}
 	config, err := ReadClient(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		err = fmt.Errorf("no cluster is configured in %s: start one with `sudo bobbin dev`, "+
-			"or set BOBBIN_CONFIG to your client.yaml", path)
+		err = fmt.Errorf("%w in %s: start one with `sudo bobbin dev`, "+
+			"or set BOBBIN_CONFIG to your client.yaml", ErrNoCluster, path)
 	}
 	return config, err
 }

@@ -1,0 +1,178 @@
+// Package cli is the bobbin command. It reaches the cluster only through the API, and keeps no state:
+// a job outlives the command that submitted it, unless that command cancels it.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http/httptrace"
+	"os"
+	"os/signal"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	"github.com/bobbin-run/bobbin/internal/config"
+)
+
+// app is one run of the program.
+type app struct {
+	stdin   io.Reader
+	console *console
+	// json is set by -o json.
+	json bool
+
+	config client.Config
+	client *client.Client
+	// reached is set once a connection to the manager has been made.
+	reached atomic.Bool
+
+	// patience is how long a manager may be away; waitNotice is how long a job waits before the reason is shown.
+	patience, waitNotice time.Duration
+}
+
+func newApp(stdin io.Reader, stdout, stderr io.Writer) *app {
+	return &app{stdin: stdin, console: newConsole(stdout, stderr), patience: 5 * time.Minute, waitNotice: 2 * time.Second}
+}
+
+// Main runs one command and returns its exit code. Cancelling ctx is the same as Ctrl-C.
+func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	return newApp(stdin, stdout, stderr).main(ctx, args)
+}
+
+func (a *app) main(ctx context.Context, args []string) int {
+	root := a.rootCommand()
+	root.SetArgs(append([]string{}, args...))
+	cmd, err := root.ExecuteContextC(ctx)
+	if a.client != nil {
+		a.client.Close()
+	}
+	if err == nil {
+		return 0
+	}
+	exit, ok := errors.AsType[*exitError](err)
+	if !ok {
+		// Only cobra's own errors are not classed.
+		first, near, _ := strings.Cut(strings.TrimSpace(err.Error()), "\n")
+		exit = usagef("%s; see `%s --help`", strings.Join(strings.Fields(first+" "+near), " "), cmd.CommandPath())
+	}
+	if exit.message != "" {
+		a.console.say("%s", exit.message)
+	}
+	return exit.code
+}
+
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "bobbin",
+		Short: "Run batch tasks in containers, on nodes that cache their files and archives",
+		Long: "Bobbin runs batch tasks in containers, on nodes that cache their files and archives.\n\n" +
+			"JOB is a job's ID, its sequence number, or \"last\" for your latest job. The cluster is the one in the\n" +
+			"file that BOBBIN_CONFIG names, or else in bobbin/client.yaml in your configuration directory.",
+		Example:       "  sudo bobbin dev &\n  bobbin run -- echo hello",
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetOut(a.console.stdout)
+	root.SetErr(a.console.stderr)
+	add := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			root.AddCommand(cmd)
+		}
+	}
+	add("Jobs", a.runCommand(), a.submitCommand(), a.jobsCommand(), a.statusCommand(), a.waitCommand(), a.explainCommand(),
+		a.logsCommand(), a.outputCommand(), a.cancelCommand(), a.retryCommand(), a.deleteCommand())
+	add("Cluster", a.nodesCommand(), a.cacheCommand(), a.credentialCommand(), a.userCommand())
+	add("Daemons", a.daemonCommands()...)
+	root.AddCommand(a.versionCommand())
+	return root
+}
+
+// action is the work of a command.
+type action func(ctx context.Context, args []string) error
+
+// do makes an action a command's RunE. The first Ctrl-C cancels its context, and the second ends the program.
+func (a *app) do(work action) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+		defer stop()
+		context.AfterFunc(ctx, stop)
+		traced := httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
+			GotConn: func(httptrace.GotConnInfo) { a.reached.Store(true) },
+		})
+		if err := work(traced, args); err != nil {
+			return a.classify(ctx, err)
+		}
+		return nil
+	}
+}
+
+// online is do for an action that needs the manager from its start.
+func (a *app) online(work action) func(*cobra.Command, []string) error {
+	return a.do(func(ctx context.Context, args []string) error {
+		if err := a.connect(); err != nil {
+			return err
+		}
+		return work(ctx, args)
+	})
+}
+
+func (a *app) connect() (err error) {
+	if a.client != nil {
+		return nil
+	}
+	if a.config, err = config.LoadClient(); err == nil {
+		a.client, err = client.New(a.config)
+	}
+	return err
+}
+
+// interruptible waits for work that cannot be cancelled, such as reading a terminal, but not past Ctrl-C.
+func interruptible[T any](ctx context.Context, work func() (T, error)) (T, error) {
+	var result, none T
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		result, err = work()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return result, err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+}
+
+// takes checks that a command has exactly the named arguments.
+func takes(names ...string) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		switch {
+		case len(args) < len(names):
+			return fmt.Errorf("%s is missing", names[len(args)])
+		case len(args) > len(names):
+			return errors.New("too many arguments")
+		}
+		return nil
+	}
+}
+
+// group returns a command that only holds others.
+func group(name, short, example string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: name, Short: short, Example: example,
+		// Without these two, cobra answers a misspelt subcommand with the help and exit code 0.
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(commands...)
+	return cmd
+}

@@ -1,0 +1,5 @@
+package cli
+
+import "github.com/bobbin-run/bobbin/localizer/cache"
+
+var offlineCache = cache.Offline

@@ -1,0 +1,183 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/vbauerster/mpb/v8"
+	"github.com/vbauerster/mpb/v8/decor"
+
+	"github.com/bobbin-run/bobbin/api/jobfile"
+	"github.com/bobbin-run/bobbin/api/units"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+const (
+	maxBars = 8
+	// maxResults bounds the lines that stay on the screen.
+	maxResults = 12
+)
+
+// progress shows on a terminal how resources reach the nodes: a bar while one downloads, then a line.
+type progress struct {
+	console *console
+	// bars is made for the first download, so that a job with a warm cache does not pay for it.
+	bars *mpb.Progress
+	live map[delivery]*download
+	told map[delivery]bool
+}
+
+// delivery is one resource on one node, however many attempts there want it.
+type delivery struct{ node, resource string }
+
+func (d delivery) String() string {
+	name := d.resource
+	if name == jobfile.ImageResource {
+		name = "the image"
+	}
+	return fmt.Sprintf("%.40s on %.30s", printable(name), printable(d.node))
+}
+
+// download is a bar, which follows one of the attempts that wait for a delivery.
+type download struct {
+	attempt string
+	waiting bool
+	bar     *mpb.Bar
+	detail  atomic.Value
+}
+
+func newProgress(c *console) *progress {
+	return &progress{console: c, live: map[delivery]*download{}, told: map[delivery]bool{}}
+}
+
+func (p *progress) update(attempts []*v1.Attempt) {
+	if p.console.size == nil {
+		return
+	}
+	// Hits come last, so that one that followed this job's own download does not hide it.
+	for _, hits := range []bool{false, true} {
+		for _, attempt := range attempts {
+			for _, status := range attempt.GetResources() {
+				if (status.GetState() == v1.ResourceStatus_HIT) == hits {
+					p.observe(attempt, status)
+				}
+			}
+		}
+	}
+	for _, attempt := range attempts {
+		for d, bar := range p.live {
+			if bar.attempt == attempt.GetId() && attempt.GetState() > v1.Attempt_LOCALIZING {
+				p.remove(d)
+			}
+		}
+	}
+}
+
+func (p *progress) observe(attempt *v1.Attempt, status *v1.ResourceStatus) {
+	d := delivery{attempt.GetNode(), status.GetName()}
+	switch status.GetState() {
+	case v1.ResourceStatus_HIT:
+		p.finish(d, attempt, "cache hit")
+	case v1.ResourceStatus_FETCHED, v1.ResourceStatus_SHARED:
+		result := "fetched"
+		if size := max(status.GetBytes(), status.GetTotalBytes()); size > 0 {
+			result += " " + units.FormatBytes(size)
+		}
+		p.finish(d, attempt, result)
+	default:
+		if attempt.GetState() <= v1.Attempt_LOCALIZING {
+			p.advance(d, attempt.GetId(), status)
+		}
+	}
+}
+
+func (p *progress) finish(d delivery, attempt *v1.Attempt, result string) {
+	if bar := p.live[d]; bar != nil && bar.attempt == attempt.GetId() {
+		p.remove(d)
+	}
+	if p.told[d] || len(p.told) > maxResults {
+		return
+	}
+	p.told[d] = true
+	if len(p.told) > maxResults {
+		p.console.note("… and more: `bobbin status` counts the hits and downloads")
+		return
+	}
+	p.console.note(fmt.Sprintf("%s: %s", d, result))
+}
+
+func (p *progress) advance(d delivery, attempt string, status *v1.ResourceStatus) {
+	waiting := status.GetState() != v1.ResourceStatus_DOWNLOADING
+	bar := p.live[d]
+	if bar == nil {
+		// Those that merely queue leave room for those that download.
+		if len(p.live) >= maxBars || (waiting && len(p.live) >= maxBars/2) {
+			return
+		}
+		bar = p.add(d, attempt)
+	}
+	if bar.attempt != attempt && (waiting || !bar.waiting) {
+		return
+	}
+	bar.attempt, bar.waiting = attempt, waiting
+	detail := units.FormatBytes(status.GetBytes())
+	if status.GetTotalBytes() > 0 {
+		detail += " of " + units.FormatBytes(status.GetTotalBytes())
+	}
+	if waiting {
+		detail = "waiting"
+	}
+	bar.detail.Store(printable(cmp.Or(status.GetNote(), detail)))
+	bar.bar.SetTotal(status.GetTotalBytes(), false)
+	if status.GetTotalBytes() > 0 {
+		bar.bar.SetCurrent(status.GetBytes())
+	}
+}
+
+func (p *progress) add(d delivery, attempt string) *download {
+	if p.bars == nil {
+		p.bars = mpb.New(mpb.WithConsoleWriter(&frames{console: p.console}), mpb.WithRefreshRate(100*time.Millisecond))
+	}
+	bar := &download{attempt: attempt}
+	bar.detail.Store("")
+	bar.bar = p.bars.AddBar(0, mpb.BarWidth(30),
+		mpb.PrependDecorators(decor.Name(d.String(), decor.WCSyncWidthR)),
+		mpb.AppendDecorators(decor.Any(func(decor.Statistics) string { return bar.detail.Load().(string) })))
+	p.live[d] = bar
+	return bar
+}
+
+func (p *progress) remove(d delivery) {
+	p.live[d].bar.Abort(true)
+	delete(p.live, d)
+}
+
+func (p *progress) close() {
+	if p.bars != nil {
+		p.bars.Shutdown()
+		p.console.draw(nil, 0)
+	}
+}
+
+// frames takes what mpb renders to the console, which decides whether it may be shown.
+type frames struct {
+	bytes.Buffer
+	console *console
+}
+
+func (*frames) IsTerminal() bool { return true }
+
+func (f *frames) GetTermSize() (width, height int, err error) {
+	width, height, err = f.console.size()
+	// The cursor needs a line below the bars, and a full line would wrap on some terminals.
+	return cmp.Or(width, 80) - 1, cmp.Or(height, 24) - 1, err
+}
+
+func (f *frames) Flush(lines int) error {
+	f.console.draw(f.Bytes(), lines)
+	f.Reset()
+	return nil
+}

@@ -1,0 +1,246 @@
+package cli
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bobbin-run/bobbin/api/source"
+	"github.com/bobbin-run/bobbin/api/units"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+const (
+	// maxListed bounds each list of tasks; -o json has them all.
+	maxListed = 10
+	tailBytes = 4 << 10
+	tailLines = 20
+)
+
+func (a *app) statusCommand() *cobra.Command {
+	return a.withFormat(&cobra.Command{
+		Use:   "status JOB",
+		Short: "Show a job, its stages, and what failed",
+		Long: "Show a job, its stages and counters, the tasks that failed or passed only on a retry, and the end of the\n" +
+			"log of what failed. With -o json, the job has a key \"tasks\" with every task that has started.",
+		Example: "  bobbin status last\n  bobbin status 9 -o json | jq '.tasks[].attempts[].node'",
+		Args:    takes("JOB"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			job, err := a.getJob(ctx, args[0])
+			if err != nil {
+				return err
+			}
+			w := bufio.NewWriter(a.console.stdout)
+			if a.json {
+				return cmp.Or(a.statusJSON(ctx, w, job), w.Flush())
+			}
+			return cmp.Or(a.statusText(ctx, w, job), w.Flush())
+		}),
+	})
+}
+
+// eachTask visits the tasks that a request selects, until visit returns an error or errEnough.
+func (a *app) eachTask(ctx context.Context, request *v1.ListTasksRequest, visit func(*v1.Task) error) error {
+	return eachPage(func(token string) (string, error) {
+		request.PageSize, request.PageToken = pageSize, token
+		page, err := call(ctx, a, a.client.Jobs.ListTasks, request)
+		for _, task := range page.GetTasks() {
+			if err := visit(task); err != nil {
+				return "", ignoreEnough(err)
+			}
+		}
+		return page.GetNextPageToken(), err
+	})
+}
+
+// statusJSON never holds more than a page of tasks.
+func (a *app) statusJSON(ctx context.Context, w io.Writer, job *v1.Job) error {
+	text, err := encode(job, "")
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(w, "%s,\n  \"tasks\": ", bytes.TrimSuffix(text, []byte("\n}")))
+	tasks := &jsonArray{w: w, indent: "  "}
+	if err := a.eachTask(ctx, &v1.ListTasksRequest{Job: job.GetId()}, func(task *v1.Task) error { return tasks.add(task) }); err != nil {
+		return err
+	}
+	if err := tasks.close(); err != nil {
+		return err
+	}
+	_, err = fmt.Fprintln(w, "}")
+	return err
+}
+
+// statusText leaves errors in writing to the Flush of w.
+func (a *app) statusText(ctx context.Context, w *bufio.Writer, job *v1.Job) error {
+	_ = summary(job).print(w)
+	fmt.Fprintln(w)
+	stages := newTable("STAGE", "STATE", "TASKS", "RUNNING", "FAILED", "PROGRESS", "TIME")
+	for _, s := range job.GetStages() {
+		c := s.GetCounters()
+		stages.row(s.GetName(), s.GetState(), doneOf(c), c.GetRunning(), c.GetFailed(),
+			fmt.Sprintf("%d%%", int(100*s.GetProgress())), elapsed(s.GetStarted(), s.GetFinished()))
+	}
+	_ = stages.print(w)
+
+	troubled, err := a.troubledTasks(ctx, job)
+	if err != nil {
+		return err
+	}
+	printFailures(w, "Passed only on a retry", troubled[v1.Task_SUCCEEDED], job.GetCounters().GetPassedOnRetry())
+	printFailures(w, "Failed, and to be tried again", troubled[v1.Task_RUNNING], 0)
+	printFailures(w, "Failed", troubled[v1.Task_FAILED], job.GetCounters().GetFailed())
+	culprit := job.GetFailedAttempt()
+	if failed := troubled[v1.Task_FAILED]; culprit == "" && len(failed) > 0 {
+		culprit = lastFailure(failed[0]).GetId()
+	}
+	if culprit != "" {
+		a.printLogTails(ctx, w, culprit)
+	}
+	return nil
+}
+
+func summary(job *v1.Job) *table {
+	c, t := job.GetCounters(), newTable()
+	state := job.GetState().String()
+	if job.GetOutcome().Ended() && job.GetOutcome() != job.GetState() {
+		state += fmt.Sprintf(" (%s)", job.GetOutcome())
+	}
+	if job.GetOpen() {
+		state += ", open"
+	}
+	t.field("Job", job.GetId())
+	t.field("Name", job.GetName())
+	t.field("State", state)
+	t.field("Failure", job.GetFailure().GetMessage())
+	t.field("Waiting", job.GetWaiting())
+	t.field("User", fmt.Sprintf("%s, in pool %s, at %s priority", job.GetUser(), job.GetPool(), lower(job.GetPriority())))
+	t.field("Submitted", clockTime(job.GetSubmitted()))
+	t.field("Time", elapsed(job.GetStarted(), job.GetFinished()))
+	t.field("Tasks", breakdown(c.GetTasks(), tally{c.GetSucceeded(), "succeeded"}, tally{c.GetPassedOnRetry(), "of them on a retry"},
+		tally{c.GetFailed(), "failed"}, tally{c.GetRunning(), "running"}, tally{c.GetPending(), "pending"}, tally{c.GetReleased(), "released"}))
+	t.field("Attempts", breakdown(c.GetAttempts(), tally{c.GetFailedAttempts(), "failed"}, tally{c.GetKilledAttempts(), "killed"}))
+	if c.GetCacheHits()+c.GetCacheMisses() > 0 {
+		t.field("Cache", cacheUse(c))
+	}
+	if c.GetOutputBytes() > 0 {
+		t.field("Output", units.FormatBytes(c.GetOutputBytes()))
+	}
+	t.field("Avoids", strings.Join(job.GetAvoidedNodes(), ", "))
+	return t
+}
+
+func cacheUse(c *v1.Counters) string {
+	return fmt.Sprintf("%s, %s, %s fetched",
+		plural(c.GetCacheHits(), "hit"), plural(c.GetCacheMisses(), "download"), units.FormatBytes(c.GetFetchedBytes()))
+}
+
+type tally struct {
+	n    int32
+	what string
+}
+
+// breakdown writes "5 (4 succeeded, 1 failed)".
+func breakdown(total int32, parts ...tally) string {
+	var texts []string
+	for _, part := range parts {
+		if part.n > 0 {
+			texts = append(texts, fmt.Sprintf("%d %s", part.n, part.what))
+		}
+	}
+	if len(texts) == 0 {
+		return fmt.Sprint(total)
+	}
+	return fmt.Sprintf("%d (%s)", total, strings.Join(texts, ", "))
+}
+
+// troubledTasks returns the first tasks with a failed attempt, by state. Those yet to be tried again count as RUNNING.
+func (a *app) troubledTasks(ctx context.Context, job *v1.Job) (map[v1.Task_State][]*v1.Task, error) {
+	c := job.GetCounters()
+	tasks := map[v1.Task_State][]*v1.Task{}
+	if c.GetFailedAttempts()+c.GetFailed() == 0 {
+		return tasks, nil
+	}
+	return tasks, a.eachTask(ctx, &v1.ListTasksRequest{Job: job.GetId(), WithFailures: true}, func(task *v1.Task) error {
+		state := task.GetState()
+		if state == v1.Task_PENDING {
+			state = v1.Task_RUNNING
+		}
+		if state == v1.Task_RUNNING && job.GetOutcome().Ended() {
+			return nil
+		}
+		if len(tasks[state]) < maxListed {
+			tasks[state] = append(tasks[state], task)
+			return nil
+		}
+		if len(tasks[v1.Task_SUCCEEDED]) >= min(maxListed, int(c.GetPassedOnRetry())) && len(tasks[v1.Task_FAILED]) >= min(maxListed, int(c.GetFailed())) {
+			return errEnough
+		}
+		return nil
+	})
+}
+
+// lastFailure returns the latest attempt that failed, or else the latest, since a task can also fail by losing one.
+func lastFailure(task *v1.Task) *v1.Attempt {
+	var last *v1.Attempt
+	for _, attempt := range task.GetAttempts() {
+		if attempt.GetState() == v1.Attempt_FAILED || last.GetState() != v1.Attempt_FAILED {
+			last = attempt
+		}
+	}
+	return last
+}
+
+func printFailures(w *bufio.Writer, title string, tasks []*v1.Task, total int32) {
+	if len(tasks) == 0 {
+		return
+	}
+	fmt.Fprintf(w, "\n%s:\n", title)
+	t := newTable()
+	for _, task := range tasks {
+		attempt := lastFailure(task)
+		why := attempt.GetFailure().GetMessage()
+		if task.GetItem() != "" {
+			why += fmt.Sprintf(" (item %.100s)", source.Redact(task.GetItem()))
+		}
+		t.row("  "+cmp.Or(attempt.GetId(), task.GetId()), attempt.GetNode(), why)
+	}
+	_ = t.print(w)
+	if more := int(total) - len(tasks); more > 0 {
+		fmt.Fprintf(w, "  and %d more, which -o json lists\n", more)
+	}
+}
+
+func (a *app) printLogTails(ctx context.Context, w io.Writer, attempt string) {
+	// The logs may still be on a node that does not answer.
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	tails := map[v1.Stream][]byte{}
+	logs, err := a.client.Jobs.ReadLogs(ctx, &v1.ReadLogsRequest{Id: attempt, TailBytes: tailBytes})
+	if err == nil {
+		err = receive(logs, func(chunk *v1.ReadLogsResponse) error {
+			tails[chunk.GetStream()] = append(tails[chunk.GetStream()], chunk.GetData()...)
+			return nil
+		})
+	}
+	for _, stream := range []v1.Stream{v1.Stream_STDOUT, v1.Stream_STDERR} {
+		if len(tails[stream]) == 0 {
+			continue
+		}
+		fmt.Fprintf(w, "\nEnd of the %s of %s:\n", lower(stream), attempt)
+		lines := strings.Split(strings.TrimRight(string(tails[stream]), "\r\n"), "\n")
+		for _, line := range lines[max(0, len(lines)-tailLines):] {
+			fmt.Fprintf(w, "  %s\n", printable(strings.ReplaceAll(strings.TrimSuffix(line, "\r"), "\t", "    ")))
+		}
+	}
+	if err != nil {
+		fmt.Fprintf(w, "\nThe log could not be read now: try `bobbin logs %s`.\n", attempt)
+	}
+}
