@@ -1,0 +1,102 @@
+package containerd
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/bobbin-run/bobbin/container/executor"
+)
+
+const (
+	recordFile = "record.json"
+	// killedFile exists once a kill has begun.
+	killedFile = "killed"
+	// verdictFile stands in for the status when the executor could write none.
+	verdictFile = "verdict"
+)
+
+// record is what a later Runtime must know about a container.
+type record struct {
+	Version int    `json:"version"`
+	Boot    string `json:"boot"`
+	Memory  int64  `json:"memory"`
+	Image   string `json:"image,omitempty"`
+}
+
+const recordVersion = 1
+
+var (
+	idForm     = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$`)
+	separators = regexp.MustCompile(`[._-]{2,}`)
+)
+
+func checkID(id string) error {
+	if !idForm.MatchString(id) {
+		return fmt.Errorf("%q is not a container ID", id)
+	}
+	return nil
+}
+
+// name is the container's name in containerd, its cgroup's and runc's. The hash makes it unique on
+// the host, because runc's state is shared by all containerds, and IDs only within a cluster.
+func (r *Runtime) name(id string) string {
+	const room = 63 // with the hash, containerd's limit of 76
+	return separators.ReplaceAllString(id[:min(len(id), room)]+"-"+shortHash(r.owner+id), "-")
+}
+
+func hostname(id string) string {
+	const longestLabel = 63
+	name := strings.NewReplacer("_", "-", ".", "-").Replace(id)
+	return strings.Trim(name[max(0, len(name)-longestLabel):], "-")
+}
+
+func (r *Runtime) path(id string, names ...string) string {
+	return filepath.Join(r.config.Dir, id, filepath.Join(names...))
+}
+
+// TaskDir is the host's path of /task. The task controls what is in it: read it through an os.Root.
+func (r *Runtime) TaskDir(id string) string { return r.path(id, "task") }
+
+func (r *Runtime) exists(id string, names ...string) bool {
+	_, err := os.Lstat(r.path(id, names...))
+	return err == nil
+}
+
+func (r *Runtime) readRecord(id string) (rec record, err error) {
+	data, err := os.ReadFile(r.path(id, recordFile))
+	if err == nil {
+		err = json.Unmarshal(data, &rec)
+	}
+	if err == nil && rec.Version > recordVersion {
+		err = errors.New("a newer version of Bobbin made this container")
+	}
+	return rec, err
+}
+
+// writeFiles writes the record, and the files that the executor takes over.
+func (r *Runtime) writeFiles(spec Spec, request executor.Request) error {
+	rec, err := json.Marshal(record{recordVersion, r.host.boot, spec.Memory, spec.Image})
+	if err != nil {
+		return err
+	}
+	t := tree{dir: r.path(spec.ID)}
+	user := spec.owner()
+	t.file(recordFile, rec, 0o600, superuser)
+	t.mkdir("handover", 0o700, user)
+	for _, name := range executor.Files {
+		var content []byte
+		if name == executor.RequestFile {
+			content = request.Encode()
+		}
+		t.file(name, content, 0o600, user)
+		t.link(name, "handover/"+name)
+	}
+	t.mkdir("task", 0o755, user)
+	t.mkdir("task/out", 0o755, user)
+	return t.err
+}

@@ -1,0 +1,151 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/typeurl/v2"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/container/executor"
+)
+
+// Labels of containers.
+const (
+	ownerLabel = "run.bobbin.owner"
+	idLabel    = "run.bobbin.id"
+)
+
+// Create does all the costly work of a launch, but does not run the task's program.
+// Call Remove afterwards, also if it fails.
+func (r *Runtime) Create(ctx context.Context, spec Spec) error {
+	if err := spec.check(); err != nil {
+		return err
+	}
+	if err := os.Mkdir(r.path(spec.ID), 0o700); err != nil {
+		return r.launchError(spec.ID, err)
+	}
+	if err := r.create(ctx, spec); err != nil {
+		return r.launchError(spec.ID, err)
+	}
+	r.unstarted.Store(spec.ID, true)
+	return nil
+}
+
+func (r *Runtime) create(ctx context.Context, spec Spec) (err error) {
+	var image *preparedImage
+	if spec.Image != "" {
+		if image, err = r.prepareImage(ctx, spec.Image); err != nil {
+			return err
+		}
+	}
+	if err := r.writeFiles(spec, spec.request(image, r.config.LogLimit)); err != nil {
+		return err
+	}
+	files, err := r.buildFilesystem(spec, image)
+	if err != nil {
+		return err
+	}
+	ociSpec, err := r.ociSpec(ctx, spec, files)
+	if err != nil {
+		return err
+	}
+	container := containers.Container{
+		ID:      r.name(spec.ID),
+		Labels:  map[string]string{ownerLabel: r.owner, idLabel: spec.ID},
+		Runtime: containers.RuntimeInfo{Name: r.config.Runtime},
+	}
+	if image != nil {
+		container.Labels[snapshotLabel(r.config.Snapshotter)] = image.view
+	}
+	if container.Spec, err = typeurl.MarshalAny(ociSpec); err != nil {
+		return err
+	}
+	if err := r.createTask(ctx, container, files); err != nil {
+		return err
+	}
+	// The task must be able to read its limits, whatever containerd's umask.
+	for _, dir := range cgroupDirs(r.cgroup(spec.ID)) {
+		if err := os.Chmod(dir, 0o755); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// createTask calls the services directly: the client's own launch asks containerd for the container
+// three more times. Without stdio, the shim makes no pipes and copies nothing.
+func (r *Runtime) createTask(ctx context.Context, container containers.Container, files *filesystem) error {
+	tries := 0
+	return persist(ctx, func() error {
+		ctx, cancel := uninterrupted(ctx)
+		defer cancel()
+		if tries++; tries > 1 {
+			if err := r.deleteContainer(ctx, container.Labels[idLabel]); err != nil {
+				return err
+			}
+			if err := files.resetOverlays(); err != nil {
+				return err
+			}
+		}
+		if _, err := r.client.ContainerService().Create(ctx, container); err != nil {
+			return err
+		}
+		_, err := r.client.TaskService().Create(ctx, &tasks.CreateTaskRequest{ContainerID: container.ID, Rootfs: files.rootMounts})
+		return err
+	})
+}
+
+// uninterrupted is for calls that leave a shim or runc's processes behind if they are cancelled.
+func uninterrupted(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), 2*time.Minute)
+}
+
+// Start runs the task's program. It does nothing to a container that has started or been killed.
+func (r *Runtime) Start(ctx context.Context, id string) error {
+	defer r.unstarted.Delete(id)
+	err := persist(ctx, func() error {
+		ctx, cancel := uninterrupted(ctx)
+		defer cancel()
+		_, err := r.client.TaskService().Start(ctx, &tasks.StartRequest{ContainerID: r.name(id)})
+		return err
+	})
+	if err == nil || r.exists(id, killedFile) {
+		return nil
+	}
+	if _, ended := r.status(id); ended {
+		return nil
+	}
+	if state, _ := r.taskState(ctx, id); state == task.Status_RUNNING {
+		return nil
+	}
+	return r.launchError(id, err)
+}
+
+func (r *Runtime) taskState(ctx context.Context, id string) (task.Status, error) {
+	reply, err := r.client.TaskService().Get(ctx, &tasks.GetRequest{ContainerID: r.name(id)})
+	return reply.GetProcess().GetStatus(), err
+}
+
+func (r *Runtime) launchError(id string, err error) error {
+	if _, known := errors.AsType[*failure.Error](err); known || errors.Is(err, context.Canceled) {
+		return err
+	}
+	if errors.Is(err, syscall.ENOSPC) {
+		return failure.Errorf(v1.Failure_NO_ROOM, "the node has no disk space left for a container")
+	}
+	if rec, _ := r.readRecord(id); rec.Memory > 0 && (rec.Memory < leastMemory || executor.KilledForMemory(cgroupRoot, r.cgroup(id))) {
+		return &failure.Error{Failure: outOfMemory(rec.Memory)}
+	}
+	return failure.Errorf(v1.Failure_NODE_FAULT, "cannot start the container: %v", err)
+}
+
+// leastMemory is about what runc needs, inside the limit, to set a container up.
+const leastMemory = 6 << 20

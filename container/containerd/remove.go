@@ -1,0 +1,207 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/errdefs"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/bobbin-run/bobbin/container/executor"
+)
+
+// Kill sends TERM to the task and, after grace, KILL. It returns when the task has ended.
+// A container that has not started never will, and one that is absent is no error.
+func (r *Runtime) Kill(ctx context.Context, id string, grace time.Duration) error {
+	if err := checkID(id); err != nil {
+		return err
+	}
+	if _, ended := r.status(id); ended {
+		return nil
+	}
+	// Both fail for an absent container, and the signals are enough on a full disk.
+	_ = os.WriteFile(r.path(id, killedFile), nil, 0o600)
+	_ = os.Truncate(r.path(id, executor.RequestFile), 0)
+
+	if _, unstarted := r.unstarted.LoadAndDelete(id); !unstarted && grace > 0 {
+		if err := r.signal(ctx, id, syscall.SIGTERM); err != nil {
+			return err
+		}
+		graceCtx, cancel := context.WithTimeout(ctx, grace)
+		defer cancel()
+		if _, err := r.Wait(graceCtx, id); err == nil {
+			return nil
+		}
+	}
+	if err := r.signal(ctx, id, syscall.SIGKILL); err != nil {
+		return err
+	}
+	_, err := r.Wait(ctx, id)
+	return err
+}
+
+// signal signals the executor. When that dies, the kernel kills the rest of the container.
+func (r *Runtime) signal(ctx context.Context, id string, signal syscall.Signal) error {
+	return ignoreNotFound(persist(ctx, func() error {
+		_, err := r.client.TaskService().Kill(ctx, &tasks.KillRequest{ContainerID: r.name(id), Signal: uint32(signal)})
+		return err
+	}))
+}
+
+// Remove kills and removes whatever exists of a container. If it fails, it can be called again.
+func (r *Runtime) Remove(ctx context.Context, id string) error {
+	if err := checkID(id); err != nil {
+		return err
+	}
+	r.unstarted.Delete(id)
+	if err := r.deleteContainer(ctx, id); err != nil {
+		return fmt.Errorf("remove container %s: %w", id, err)
+	}
+	defer r.changes.announce(r.path(id, executor.StatusFile))
+	return os.RemoveAll(r.path(id))
+}
+
+// deleteContainer removes all but the directory.
+func (r *Runtime) deleteContainer(ctx context.Context, id string) error {
+	if err := r.deleteTask(ctx, id); err != nil {
+		return err
+	}
+	// runc has removed the cgroup, unless it or the shim was killed at work.
+	if err := r.emptyCgroup(ctx, id); err != nil {
+		return err
+	}
+	if err := removeCgroup(r.cgroup(id)); err != nil {
+		return err
+	}
+	return ignoreNotFound(persist(ctx, func() error { return r.client.ContainerService().Delete(ctx, r.name(id)) }))
+}
+
+func (r *Runtime) deleteTask(ctx context.Context, id string) error {
+	name := r.name(id)
+	wait := func() error {
+		_, err := r.client.TaskService().Wait(ctx, &tasks.WaitRequest{ContainerID: name})
+		return err
+	}
+	remove := func() error {
+		ctx, cancel := uninterrupted(ctx)
+		defer cancel()
+		_, err := r.client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: name})
+		return err
+	}
+	// An executor that has written its status is about to exit, and a signal would cost a run of runc.
+	if err := ignoreNotFound(persist(ctx, remove)); err == nil || errdefs.IsUnavailable(err) {
+		return err
+	}
+	if _, ended := r.status(id); !ended || r.exists(id, verdictFile) {
+		if err := r.signal(ctx, id, syscall.SIGKILL); err != nil {
+			return err
+		}
+	}
+	if err := ignoreNotFound(persist(ctx, wait)); err != nil {
+		return err
+	}
+	return ignoreNotFound(persist(ctx, remove))
+}
+
+// cgroupDirs returns a cgroup's directories: one with version 2, and one a controller with version 1.
+func cgroupDirs(cgroup string) (dirs []string) {
+	roots := []string{""}
+	if _, err := os.Stat(cgroupRoot + "/cgroup.controllers"); err != nil {
+		entries, _ := os.ReadDir(cgroupRoot) // inspectHost has seen it
+		for _, entry := range entries {
+			roots = append(roots, entry.Name())
+		}
+	}
+	for _, root := range roots {
+		dir := filepath.Join(cgroupRoot, root, cgroup)
+		if _, err := os.Stat(dir + "/cgroup.procs"); err == nil {
+			dirs = append(dirs, dir)
+		}
+	}
+	return dirs
+}
+
+// emptyCgroup kills the container's processes without containerd's help.
+func (r *Runtime) emptyCgroup(ctx context.Context, id string) error {
+	_, err := backoff.Retry(ctx, func() (_ struct{}, alive error) {
+		for _, dir := range cgroupDirs(r.cgroup(id)) {
+			pids, _ := os.ReadFile(dir + "/cgroup.procs") // it may be gone by now
+			for field := range strings.FieldsSeq(string(pids)) {
+				if pid, _ := strconv.Atoi(field); pid > 0 {
+					_ = syscall.Kill(pid, syscall.SIGKILL) // as may the process
+					alive = fmt.Errorf("process %d does not die", pid)
+				}
+			}
+		}
+		return struct{}{}, alive
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(10*time.Millisecond)), backoff.WithMaxElapsedTime(patience))
+	return err
+}
+
+func removeCgroup(cgroup string) (failed error) {
+	for _, dir := range cgroupDirs(cgroup) {
+		if err := os.Remove(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			failed = err
+		}
+	}
+	return failed
+}
+
+// List returns the IDs of everything that Remove could remove, in order.
+func (r *Runtime) List(ctx context.Context) (ids []string, err error) {
+	entries, err := os.ReadDir(r.config.Dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if entry.IsDir() && checkID(entry.Name()) == nil {
+			ids = append(ids, entry.Name())
+		}
+	}
+	err = persist(ctx, func() error {
+		containers, err := r.client.ContainerService().List(ctx, fmt.Sprintf("labels.%q==%q", ownerLabel, r.owner))
+		for _, container := range containers {
+			ids = append(ids, container.Labels[idLabel])
+		}
+		return err
+	})
+	slices.Sort(ids)
+	return slices.Compact(ids), err
+}
+
+// Purge kills and removes all the containers of a Config, and their parent cgroup. Images stay.
+func Purge(ctx context.Context, config Config) error {
+	r, err := Connect(ctx, config)
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	ids, err := r.List(ctx)
+	if err != nil {
+		return err
+	}
+	var removals errgroup.Group
+	removals.SetLimit(8)
+	for _, id := range ids {
+		removals.Go(func() error { return r.Remove(ctx, id) })
+	}
+	if err := removals.Wait(); err != nil {
+		return err
+	}
+	// The parent is busy if others use it too.
+	if err := removeCgroup(r.config.CgroupParent); !errors.Is(err, syscall.EBUSY) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,182 @@
+// Package containerd runs attempts in containerd containers, and keeps their images.
+//
+// Each container has a directory, which is made before anything else and removed last:
+//
+//	DIR/ID/record.json   its limit, image and boot
+//	       request       what to run, emptied by a kill
+//	       status        how it ended
+//	       stdout, stderr, cuts
+//	       handover/     the executor's way to those files
+//	       task/         /task
+//	       root/         the generated root, or the writable layer over an image
+//	       scratch/      throw-away layers and copies of resources
+//
+// Nothing that matters is kept in memory, so a new Runtime with the same Config carries on where
+// another stopped, and a restart of containerd goes unnoticed. Nothing is flushed: after a reboot
+// every container counts as lost.
+package containerd
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/defaults"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"google.golang.org/grpc"
+	grpcbackoff "google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+)
+
+// Config says where containers run, and holds the settings that all of them share.
+type Config struct {
+	// Address is containerd's socket. Namespace defaults to "bobbin".
+	Address, Namespace string
+	// Runtime is the shim, by name or path. It defaults to io.containerd.runc.v2.
+	Runtime string
+	// Snapshotter is "overlayfs", the default, or "native".
+	Snapshotter string
+	// Dir holds the containers' directories. It also tells this node's containers and images from
+	// those of other nodes on the same host.
+	Dir string
+	// Executor is the path of bobbin-executor.
+	Executor string
+	// CgroupParent holds the containers' cgroups. See Cgroup for the default.
+	CgroupParent string
+	// LogLimit bounds the two logs of an attempt together. It defaults to 256 MiB.
+	LogLimit int64
+	// PidsLimit bounds a task's processes and threads. It defaults to 4,096.
+	PidsLimit int64
+	// Allow32Bit lets 32-bit programs run, and makes every launch slower.
+	Allow32Bit bool
+}
+
+// Cgroup returns CgroupParent or, without one, a cgroup that is named after Dir.
+func (c Config) Cgroup() string {
+	return path.Join("/", cmp.Or(c.CgroupParent, "bobbin-"+c.owner()))
+}
+
+func (c Config) owner() string {
+	dir, _ := filepath.Abs(c.Dir) // Connect reports the error
+	return shortHash(dir)
+}
+
+func shortHash(s string) string {
+	sum := sha256.Sum256([]byte(s))
+	return fmt.Sprintf("%x", sum[:6])
+}
+
+// Runtime is a connection to containerd. It is safe for concurrent use, but Create, Start and Remove
+// of one container must not overlap.
+type Runtime struct {
+	config  Config
+	owner   string
+	client  *client.Client
+	host    host
+	changes *changes
+	// unstarted holds the IDs that this Runtime has created, and has yet to start or kill.
+	unstarted sync.Map
+	// images holds a *preparedImage for each name that has been used.
+	images sync.Map
+}
+
+// Connect returns a Runtime, or an error if containerd does not answer.
+func Connect(ctx context.Context, config Config) (_ *Runtime, err error) {
+	if config.Dir == "" {
+		return nil, errors.New("no directory is set for containers")
+	}
+	config.Address = cmp.Or(config.Address, defaults.DefaultAddress)
+	config.Namespace = cmp.Or(config.Namespace, "bobbin")
+	config.Runtime = cmp.Or(config.Runtime, defaults.DefaultRuntime)
+	config.Snapshotter = cmp.Or(config.Snapshotter, defaults.DefaultSnapshotter)
+	config.LogLimit = cmp.Or(max(config.LogLimit, 0), 256<<20)
+	config.PidsLimit = cmp.Or(config.PidsLimit, 4096)
+	config.CgroupParent = config.Cgroup()
+	for _, p := range []*string{&config.Dir, &config.Executor} {
+		if *p, err = filepath.Abs(*p); err != nil {
+			return nil, err
+		}
+	}
+	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	r := &Runtime{config: config, owner: config.owner()}
+	if r.host, err = inspectHost(config.Allow32Bit); err != nil {
+		return nil, err
+	}
+	if r.client, err = dial(config); err != nil {
+		return nil, err
+	}
+	if err = r.Check(ctx); err == nil {
+		r.changes, err = newChanges()
+	}
+	if err != nil {
+		r.client.Close()
+		return nil, err
+	}
+	return r, nil
+}
+
+func dial(config Config) (*client.Client, error) {
+	return client.New(config.Address, client.WithDefaultNamespace(config.Namespace), client.WithDialOpts([]grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           grpcbackoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.5, MaxDelay: 500 * time.Millisecond},
+			MinConnectTimeout: patience,
+		}),
+	}))
+}
+
+// Close ends the connection. Containers keep running.
+func (r *Runtime) Close() error { return errors.Join(r.changes.close(), r.client.Close()) }
+
+// Check returns an error unless containerd is serving.
+func (r *Runtime) Check(ctx context.Context) error {
+	if _, err := r.client.Version(ctx); err != nil {
+		why := errgrpc.ToNative(err).Error()
+		if _, cause, ok := strings.Cut(why, "connect: "); ok {
+			why, _, _ = strings.Cut(cause, `"`)
+		}
+		return fmt.Errorf("containerd does not answer at %s (%s): check that it is running", r.config.Address, why)
+	}
+	return nil
+}
+
+// patience is how long a call waits for containerd to come back.
+const patience = 30 * time.Second
+
+// persist repeats a call while containerd is away, and returns an error that errdefs can classify.
+func persist(ctx context.Context, call func() error) error {
+	_, err := backoff.Retry(ctx, func() (none struct{}, err error) {
+		if err = call(); err == nil {
+			return none, nil
+		}
+		if _, fromGRPC := err.(interface{ GRPCStatus() *status.Status }); fromGRPC {
+			err = errgrpc.ToNative(err)
+		}
+		if !errdefs.IsUnavailable(err) {
+			err = backoff.Permanent(err)
+		}
+		return none, err
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(50*time.Millisecond)), backoff.WithMaxElapsedTime(patience))
+	return err
+}
+
+func ignoreNotFound(err error) error {
+	if errdefs.IsNotFound(err) {
+		return nil
+	}
+	return err
+}

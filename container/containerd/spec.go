@@ -1,0 +1,164 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bobbin-run/bobbin/container/executor"
+)
+
+// Mount shows a file or directory of the host to a task.
+type Mount struct {
+	// Source and Target are absolute. No target lies inside another.
+	Source, Target string
+	// Writable gives the task a throw-away overlay or, of a single file, a throw-away copy.
+	// What is in a directory must already be writable by everyone.
+	Writable bool
+}
+
+// Spec describes one attempt's container.
+type Spec struct {
+	ID           string
+	Command, Env []string
+	// Workdir is made if it is missing. It is taken from /task unless it is absolute.
+	Workdir  string
+	User     string
+	UID, GID uint32
+	// CPUMillis is a weight, and Memory a limit in bytes. Zero sets none.
+	CPUMillis, Memory int64
+	// Image is a name given to PullImage or ImportImage. Without one, the task has the host's programs.
+	Image       string
+	HostNetwork bool
+	Mounts      []Mount
+}
+
+func (s Spec) owner() owner { return owner{int(s.UID), int(s.GID)} }
+
+func (s Spec) check() error {
+	if len(s.Command) == 0 {
+		return errors.New("the command is empty")
+	}
+	for _, text := range slices.Concat(s.Command, s.Env, []string{s.Workdir}) {
+		if strings.ContainsRune(text, 0) {
+			return errors.New("the command, environment or working directory holds a zero byte")
+		}
+	}
+	for _, m := range s.Mounts {
+		if !path.IsAbs(m.Source) || !path.IsAbs(m.Target) || m.Target != path.Clean(m.Target) {
+			return fmt.Errorf("cannot mount %q at %q: both must be plain absolute paths", m.Source, m.Target)
+		}
+	}
+	return checkID(s.ID)
+}
+
+const defaultPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+func (s Spec) request(image *preparedImage, logLimit int64) executor.Request {
+	env := []string{defaultPath}
+	if image != nil {
+		env = append(env, image.env...)
+	}
+	env = append(env, "HOME="+taskHome)
+	if s.User != "" {
+		env = append(env, "USER="+s.User)
+	}
+	workdir := s.Workdir
+	if !path.IsAbs(workdir) {
+		workdir = path.Join(taskHome, workdir)
+	}
+	return executor.Request{Command: s.Command, Env: lastOfEachName(append(env, s.Env...)), Workdir: workdir, LogLimit: logLimit}
+}
+
+func lastOfEachName(env []string) (merged []string) {
+	position := map[string]int{}
+	for _, variable := range env {
+		name, _, _ := strings.Cut(variable, "=")
+		if i, seen := position[name]; seen {
+			merged[i] = variable
+			continue
+		}
+		position[name] = len(merged)
+		merged = append(merged, variable)
+	}
+	return merged
+}
+
+func (r *Runtime) cgroup(id string) string { return path.Join(r.config.CgroupParent, r.name(id)) }
+
+// ociSpec tightens containerd's default, which has the namespaces and masks the kernel's files.
+func (r *Runtime) ociSpec(ctx context.Context, spec Spec, files *filesystem) (*specs.Spec, error) {
+	s, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, r.config.Namespace), nil, &containers.Container{ID: r.name(spec.ID)})
+	if err != nil {
+		return nil, err
+	}
+	s.Hostname = hostname(spec.ID)
+	s.Process = &specs.Process{
+		Args:            []string{executor.Program},
+		Env:             []string{"GOMAXPROCS=1", "HOME=" + taskHome},
+		Cwd:             "/",
+		User:            specs.User{UID: spec.UID, GID: spec.GID},
+		Capabilities:    &specs.LinuxCapabilities{},
+		NoNewPrivileges: true,
+		Rlimits: []specs.POSIXRlimit{
+			// Some programs close every possible descriptor, so the soft limit stays moderate.
+			{Type: "RLIMIT_NOFILE", Soft: min(r.host.openFiles, 1<<16), Hard: r.host.openFiles},
+			{Type: "RLIMIT_CORE"},
+		},
+	}
+	if files.rootMounts == nil {
+		s.Root.Path = files.path("root")
+	}
+	s.Mounts = append(kernelMounts(s.Mounts, spec.Memory), files.mounts...)
+	s.Linux.Seccomp = r.host.seccomp
+	s.Linux.CgroupsPath = r.cgroup(spec.ID)
+	r.setLimits(s.Linux.Resources, spec)
+	if r.host.cgroup2 {
+		s.Linux.Namespaces = append(s.Linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
+	}
+	if spec.HostNetwork {
+		s.Linux.Namespaces = slices.DeleteFunc(s.Linux.Namespaces, func(n specs.LinuxNamespace) bool {
+			return n.Type == specs.NetworkNamespace
+		})
+	}
+	return s, nil
+}
+
+func kernelMounts(defaults []specs.Mount, memory int64) (mounts []specs.Mount) {
+	for _, m := range defaults {
+		if m.Destination == "/dev/shm" && memory > 0 {
+			m.Options = []string{"nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%d", memory)}
+		}
+		if m.Destination != "/run" {
+			mounts = append(mounts, m)
+		}
+	}
+	// Language runtimes size their heaps by these files, and the executor reads them for kills.
+	return append(mounts, specs.Mount{
+		Type: "cgroup", Source: "cgroup", Destination: cgroupRoot, Options: []string{"ro", "nosuid", "noexec", "nodev"},
+	})
+}
+
+func (r *Runtime) setLimits(limits *specs.LinuxResources, spec Spec) {
+	if r.config.PidsLimit > 0 {
+		limits.Pids = &specs.LinuxPids{Limit: new(r.config.PidsLimit + executor.Threads)}
+	}
+	if spec.CPUMillis > 0 {
+		const fewestShares, mostShares = 2, 262144 // the kernel's range
+		limits.CPU = &specs.LinuxCPU{Shares: new(uint64(min(max(spec.CPUMillis*1024/1000, fewestShares), mostShares)))}
+	}
+	if spec.Memory > 0 {
+		limits.Memory = &specs.LinuxMemory{Limit: &spec.Memory}
+		if r.host.limitsSwap {
+			limits.Memory.Swap = &spec.Memory // memory and swap together
+		}
+	}
+}

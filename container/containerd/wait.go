@@ -1,0 +1,178 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sys/unix"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/container/executor"
+)
+
+// Exit is how a task ended.
+type Exit struct {
+	// Failure is nil after exit code 0.
+	Failure *v1.Failure
+}
+
+// lost is the outcome of a container that is gone and left no status.
+const lost executor.Outcome = "lost"
+
+// Wait returns when the status and the logs are in their files, and no process of the task is left.
+// A container that an earlier Runtime created and nobody started is lost. Only ctx causes an error.
+func (r *Runtime) Wait(ctx context.Context, id string) (Exit, error) {
+	rec, err := r.readRecord(id)
+	if err == nil && rec.Boot != r.host.boot {
+		// A status may have reached the disk without the outputs that it speaks for.
+		r.writeVerdict(id, executor.Status{Outcome: lost})
+		return Exit{failure.New(v1.Failure_NODE_LOST, "the node restarted while it had the task")}, nil
+	}
+	changed, stop := r.changes.watch(r.path(id, executor.StatusFile))
+	defer stop()
+	if status, ok := r.status(id); ok {
+		return Exit{r.describe(status, rec)}, nil
+	}
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	gone := make(chan executor.Status, 1)
+	go func() {
+		if status, err := r.awaitExecutor(ctx, id); err == nil {
+			gone <- status
+		}
+	}()
+	for {
+		select {
+		case <-ctx.Done():
+			return Exit{}, ctx.Err()
+		case <-changed:
+			if status, ok := r.status(id); ok {
+				return Exit{r.describe(status, rec)}, nil
+			}
+		case verdict := <-gone:
+			status, ok := r.status(id)
+			if !ok {
+				status = verdict
+				r.writeVerdict(id, verdict)
+			}
+			return Exit{r.describe(status, rec)}, nil
+		}
+	}
+}
+
+// status returns how the task ended, if that is known.
+func (r *Runtime) status(id string) (executor.Status, bool) {
+	for _, name := range []string{executor.StatusFile, verdictFile} {
+		data, _ := os.ReadFile(r.path(id, name)) // a missing file holds no status
+		if status, ok := executor.ParseStatus(data); ok {
+			return status, true
+		}
+	}
+	return executor.Status{}, false
+}
+
+// writeVerdict keeps what containerd and the cgroup said, which they may forget.
+func (r *Runtime) writeVerdict(id string, status executor.Status) {
+	_ = os.WriteFile(r.path(id, verdictFile), status.Encode(), 0o600) // the next Wait can ask again
+	r.changes.announce(r.path(id, executor.StatusFile))
+}
+
+// awaitExecutor waits until the executor is gone, and returns the status for the case that it wrote
+// none. That is never a success.
+func (r *Runtime) awaitExecutor(ctx context.Context, id string) (executor.Status, error) {
+	code, err := r.awaitTask(ctx, id)
+	for err != nil && !errdefs.IsNotFound(err) {
+		select {
+		case <-ctx.Done():
+			return executor.Status{}, ctx.Err()
+		case <-time.After(100 * time.Millisecond):
+			code, err = r.awaitTask(ctx, id)
+		}
+	}
+	status := executor.Status{OutOfMemory: executor.KilledForMemory(cgroupRoot, r.cgroup(id))}
+	switch {
+	case r.exists(id, killedFile):
+		status.Outcome, status.Code = executor.Signalled, int(unix.SIGKILL)
+	case err != nil:
+		status.Outcome = lost
+		// If the shim died, containerd has forgotten processes that may still run.
+		_ = r.emptyCgroup(ctx, id) // Remove tries again, and reports
+	case code > 128:
+		status.Outcome, status.Code = executor.Signalled, int(code-128)
+	default:
+		status.Outcome = executor.Fault
+		status.Message = fmt.Sprintf("the container ended with code %d before it could record how the task did", code)
+	}
+	return status, ctx.Err()
+}
+
+func (r *Runtime) awaitTask(ctx context.Context, id string) (code uint32, err error) {
+	_, startToCome := r.unstarted.Load(id)
+	err = persist(ctx, func() error {
+		// The executor unlinks its files first of all, so only young containers need the question.
+		if !startToCome && r.exists(id, "handover", executor.StatusFile) {
+			if state, err := r.taskState(ctx, id); err != nil {
+				return err
+			} else if state == task.Status_CREATED {
+				return errors.Join(errdefs.ErrNotFound, errors.New("never started"))
+			}
+		}
+		reply, err := r.client.TaskService().Wait(ctx, &tasks.WaitRequest{ContainerID: r.name(id)})
+		code = reply.GetExitStatus()
+		return err
+	})
+	return code, err
+}
+
+func (r *Runtime) describe(status executor.Status, rec record) (f *v1.Failure) {
+	switch {
+	case status.OutOfMemory:
+		return outOfMemory(rec.Memory)
+	case status.Outcome == lost:
+		return failure.New(v1.Failure_NODE_LOST, "the task's container vanished without an exit status")
+	case status.ExitCode() == 0:
+		return nil
+	case status.Outcome == executor.Exited:
+		f = failure.New(v1.Failure_EXIT_CODE, "exited with code %d", status.Code)
+	case status.Outcome == executor.Signalled:
+		f = failure.New(v1.Failure_EXIT_CODE, "%s", r.describeSignal(syscall.Signal(status.Code)))
+	case status.Outcome == executor.NotFound:
+		f = failure.New(v1.Failure_COMMAND_NOT_FOUND, "%s", status.Message)
+	case status.Outcome == executor.NotExecutable:
+		f = failure.New(v1.Failure_COMMAND_NOT_EXECUTABLE, "%s", status.Message)
+	default:
+		return failure.New(v1.Failure_NODE_FAULT, "%s", status.Message)
+	}
+	f.ExitCode = int32(status.ExitCode())
+	return f
+}
+
+func (r *Runtime) describeSignal(signal syscall.Signal) string {
+	name := unix.SignalName(signal)
+	switch {
+	case name == "":
+		return fmt.Sprintf("ended by signal %d", signal)
+	case signal == unix.SIGSYS && !r.config.Allow32Bit:
+		return "ended by SIGSYS, as 32-bit programs are unless the agent runs with --allow-32-bit"
+	}
+	return fmt.Sprintf("ended by %s (%s)", name, signal)
+}
+
+func outOfMemory(limit int64) *v1.Failure {
+	f := failure.New(v1.Failure_OUT_OF_MEMORY, "ran out of memory at its limit of %s: raise memory (--memory)", humanize.IBytes(uint64(limit)))
+	if limit == 0 {
+		f.Message = "killed because the node ran out of memory"
+	}
+	f.ExitCode = failure.ExitOutOfMemory
+	return f
+}

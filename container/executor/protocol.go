@@ -1,0 +1,128 @@
+package executor
+
+import (
+	"strconv"
+	"strings"
+
+	"github.com/bobbin-run/bobbin/container/logfile"
+)
+
+// Paths inside a container.
+const (
+	// Home holds what follows, and nothing of the task's.
+	Home = "/.bobbin"
+	// Program is the executor itself.
+	Program = Home + "/executor"
+	// Handover holds a hard link to each of Files. The executor opens and unlinks them before the
+	// task runs, which leaves the task no path to any of them.
+	Handover = Home + "/handover"
+)
+
+// Names of the files that hold a Request and a Status.
+const (
+	RequestFile = "request"
+	StatusFile  = "status"
+)
+
+// Files lists what the executor must find in Handover.
+var Files = []string{RequestFile, StatusFile, logfile.CutsFile, logfile.StreamFiles[0], logfile.StreamFiles[1]}
+
+// Request says what to run. It travels in a file so that the task's environment, with its secrets,
+// neither enters containerd's records nor steers the executor's own runtime.
+// An empty file withdraws it. No string may hold a zero byte.
+type Request struct {
+	Command, Env []string
+	Workdir      string
+	LogLimit     int64
+}
+
+// Outcome is the way in which a task ended.
+type Outcome string
+
+// The outcomes.
+const (
+	Exited        Outcome = "exited"
+	Signalled     Outcome = "signalled"
+	NotFound      Outcome = "not-found"
+	NotExecutable Outcome = "not-executable"
+	// Fault is a failure of the executor's own work.
+	Fault Outcome = "fault"
+)
+
+// Status is written once, when the logs are complete and no process of the task is left.
+type Status struct {
+	Outcome Outcome
+	// Code is the exit code or the signal.
+	Code int
+	// OutOfMemory says that the task failed, and that the kernel had killed one of its processes.
+	OutOfMemory bool
+	Message     string
+}
+
+// Both files are a version, fields and an end mark, joined by zero bytes. JSON would double the
+// executor's size, and cannot carry arguments that are not UTF-8.
+const (
+	opening = "1\x00"
+	closing = "\x00end\n"
+)
+
+func join(fields []string) []byte { return []byte(opening + strings.Join(fields, "\x00") + closing) }
+
+func split(data []byte) []string {
+	body, opened := strings.CutPrefix(string(data), opening)
+	body, closed := strings.CutSuffix(body, closing)
+	if !opened || !closed {
+		return nil
+	}
+	return strings.Split(body, "\x00")
+}
+
+// Encode returns the content of RequestFile.
+func (r Request) Encode() []byte {
+	fields := []string{strconv.FormatInt(r.LogLimit, 10), r.Workdir, strconv.Itoa(len(r.Command))}
+	return join(append(append(fields, r.Command...), r.Env...))
+}
+
+func parseRequest(data []byte) (Request, bool) {
+	fields := split(data)
+	if len(fields) < 4 {
+		return Request{}, false
+	}
+	limit, _ := strconv.ParseInt(fields[0], 10, 64)
+	words, _ := strconv.Atoi(fields[2])
+	rest := fields[3:]
+	if words < 1 || words > len(rest) {
+		return Request{}, false
+	}
+	return Request{Command: rest[:words], Env: rest[words:], Workdir: fields[1], LogLimit: limit}, true
+}
+
+// Encode returns the content of StatusFile.
+func (s Status) Encode() []byte {
+	return join([]string{string(s.Outcome), strconv.Itoa(s.Code), strconv.FormatBool(s.OutOfMemory), s.Message})
+}
+
+// ParseStatus reads the content of StatusFile, and reports whether it is whole.
+func ParseStatus(data []byte) (Status, bool) {
+	fields := split(data)
+	if len(fields) != 4 {
+		return Status{}, false
+	}
+	code, err := strconv.Atoi(fields[1])
+	return Status{Outcome(fields[0]), code, fields[2] == "true", fields[3]}, err == nil
+}
+
+// ExitCode is the code that a shell would give.
+func (s Status) ExitCode() int {
+	switch s.Outcome {
+	case Exited:
+		return s.Code
+	case Signalled:
+		return 128 + s.Code
+	case NotFound:
+		return 127
+	case NotExecutable:
+		return 126
+	}
+	return 125
+}
