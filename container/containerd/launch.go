@@ -3,8 +3,8 @@ package containerd
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
-	"syscall"
 	"time"
 
 	"github.com/containerd/containerd/api/services/tasks/v1"
@@ -17,11 +17,13 @@ import (
 	"github.com/bobbin-run/bobbin/container/executor"
 )
 
-// Labels of containers.
+// Labels of containers. Images and leases have an owner too.
 const (
 	ownerLabel = "run.bobbin.owner"
 	idLabel    = "run.bobbin.id"
 )
+
+func (r *Runtime) ownerFilter() string { return fmt.Sprintf("labels.%q==%q", ownerLabel, r.owner) }
 
 // Create does all the costly work of a launch, but does not run the task's program.
 // Call Remove afterwards, also if it fails.
@@ -135,10 +137,10 @@ func (r *Runtime) taskState(ctx context.Context, id string) (task.Status, error)
 }
 
 func (r *Runtime) launchError(id string, err error) error {
-	if _, known := errors.AsType[*failure.Error](err); known || errors.Is(err, context.Canceled) {
+	if hasReason(err) || errors.Is(err, context.Canceled) {
 		return err
 	}
-	if errors.Is(err, syscall.ENOSPC) {
+	if isDiskFull(err) {
 		return failure.Errorf(v1.Failure_NO_ROOM, "the node has no disk space left for a container")
 	}
 	if rec, _ := r.readRecord(id); rec.Memory > 0 && (rec.Memory < leastMemory || executor.KilledForMemory(cgroupRoot, r.cgroup(id))) {

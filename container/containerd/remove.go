@@ -170,7 +170,7 @@ func (r *Runtime) List(ctx context.Context) (ids []string, err error) {
 		}
 	}
 	err = persist(ctx, func() error {
-		containers, err := r.client.ContainerService().List(ctx, fmt.Sprintf("labels.%q==%q", ownerLabel, r.owner))
+		containers, err := r.client.ContainerService().List(ctx, r.ownerFilter())
 		for _, container := range containers {
 			ids = append(ids, container.Labels[idLabel])
 		}

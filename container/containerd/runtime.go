@@ -93,6 +93,7 @@ type Runtime struct {
 }
 
 // Connect returns a Runtime, or an error if containerd does not answer.
+// Only one Runtime at a time may use a Dir.
 func Connect(ctx context.Context, config Config) (_ *Runtime, err error) {
 	if config.Dir == "" {
 		return nil, errors.New("no directory is set for containers")
@@ -120,6 +121,9 @@ func Connect(ctx context.Context, config Config) (_ *Runtime, err error) {
 		return nil, err
 	}
 	if err = r.Check(ctx); err == nil {
+		err = r.dropLeases(ctx)
+	}
+	if err == nil {
 		r.changes, err = newChanges()
 	}
 	if err != nil {

@@ -1,0 +1,71 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/core/images/archive"
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+// ImportImage installs the image in a tar file of docker save or of an OCI layout, which may be
+// compressed with gzip or zstd, under a name and for one user. It returns the size of its layers.
+func (r *Runtime) ImportImage(ctx context.Context, name, user string, file io.Reader) (diskBytes int64, err error) {
+	return r.install(ctx, name, user, func(ctx context.Context, in *installation) (int64, error) {
+		index, err := in.readArchive(quiet(ctx), file)
+		if err != nil {
+			return 0, err
+		}
+		manifest, config, err := readImage(ctx, in.store, index)
+		if err != nil {
+			return 0, err
+		}
+		layers, err := in.plan(ctx, manifest, config)
+		if err != nil {
+			return 0, err
+		}
+		for _, l := range layers {
+			if err := in.unpack(ctx, l); err != nil {
+				return 0, err
+			}
+		}
+		return in.publish(ctx, manifest, layers)
+	})
+}
+
+func (in *installation) readArchive(ctx context.Context, file io.Reader) (root ocispec.Descriptor, err error) {
+	defer func() {
+		if err != nil && !hasReason(err) {
+			err = failure.Errorf(v1.Failure_BAD_SOURCE, "not an image archive (%.200v): make one with docker save", err)
+		}
+	}()
+	tar, err := compression.DecompressStream(file)
+	if err != nil {
+		return root, err
+	}
+	defer tar.Close()
+	if root, err = archive.ImportIndex(ctx, in.store, tar); err != nil {
+		return root, err
+	}
+	var index ocispec.Index
+	if err := readJSON(ctx, &metadata{Provider: in.store}, root, &index); err != nil {
+		return root, err
+	}
+	if len(index.Manifests) == 0 {
+		return root, errors.New("it is empty")
+	}
+	// Entries may be one image under several tags, or one tag for several platforms.
+	first := index.Manifests[0]
+	for _, other := range index.Manifests {
+		if other.Digest != first.Digest && other.Annotations[images.AnnotationImageName] != first.Annotations[images.AnnotationImageName] {
+			return root, failure.Errorf(v1.Failure_BAD_SOURCE, "the archive holds several images: save only one")
+		}
+	}
+	return root, nil
+}
