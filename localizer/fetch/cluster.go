@@ -159,7 +159,7 @@ func (f *fetch) copyOutputs(ctx context.Context, out *tar.Writer, location *v1.I
 	}
 	defer body.Close()
 	err := copyEntries(out, tar.NewReader(body), body, "")
-	if err == nil || ctx.Err() != nil || errors.Is(err, io.ErrClosedPipe) || len(failure.From(err, 0).GetLostAttempts()) > 0 {
+	if err == nil || ctx.Err() != nil || len(failure.From(err, 0).GetLostAttempts()) > 0 {
 		return err
 	}
 	return lost(location.GetAttempts(), err)
@@ -200,7 +200,8 @@ func (c *call) receive() (*v1.Chunk, error) {
 	c.timer.Reset(c.stall)
 	defer c.timer.Stop()
 	chunk, err := c.chunks.Receive()
-	if _, broken := errors.AsType[*connect.Error](err); errors.Is(err, io.EOF) && !broken {
+	// Connect marks a stream's proper end, and only that, with an error that wraps io.EOF.
+	if errors.Is(err, io.EOF) {
 		return nil, io.EOF
 	} else if err != nil {
 		return nil, c.explain(err)

@@ -12,11 +12,8 @@ const hashBlock = 256 << 10
 
 var hashBlocks = sync.Pool{New: func() any { return new([hashBlock]byte) }}
 
-// digester passes a body on, and hashes it on another core. It remembers how the body ended, since
-// decoders blame their input for any error.
+// digester passes a body on, and hashes it on another core.
 type digester struct {
-	// mu is needed because a decoder's read-ahead may outlast its failure.
-	mu   sync.Mutex
 	body io.Reader
 	size int64
 	err  error
@@ -41,8 +38,6 @@ func newDigester(body io.Reader) *digester {
 }
 
 func (d *digester) Read(p []byte) (int, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	if d.err != nil {
 		return 0, d.err
 	}
@@ -63,18 +58,14 @@ func (d *digester) Read(p []byte) (int, error) {
 	return n, d.err
 }
 
-// finish returns the digest if the body was read whole, the body's own error if it had one, or neither.
-func (d *digester) finish() (digest string, err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+// finish returns the digest, or "" if the body was not read whole.
+func (d *digester) finish() string {
 	if d.block != nil {
 		d.blocks <- d.block
 	}
 	close(d.blocks)
-	digest, err, d.err = <-d.digest, d.err, io.ErrClosedPipe
-	// Only a bare EOF is an end: a wrapped one is a broken connection.
-	if err == io.EOF {
-		return digest, nil
+	if digest := <-d.digest; isEnd(d.err) {
+		return digest
 	}
-	return "", err
+	return ""
 }

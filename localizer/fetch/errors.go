@@ -3,7 +3,6 @@ package fetch
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"syscall"
 	"unicode"
@@ -13,7 +12,11 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
-// A *failure.Error ends a fetch at once. Any other error from a connection is worth another try.
+// isFinal reports whether an error ends a fetch at once. Any other from a connection is worth another try.
+func isFinal(err error) bool {
+	_, final := errors.AsType[*failure.Error](err)
+	return final
+}
 
 var errSourceChanged = failure.Errorf(v1.Failure_SOURCE_CHANGED, "the source changed while the job ran")
 
@@ -46,18 +49,11 @@ func (s startAgain) Error() string { return s.cause.Error() }
 
 var errChangedMeanwhile = startAgain{errors.New("it changed while it was being read")}
 
-// Any other error while unpacking, such as a name that is too long, is the archive's.
-var nodeErrors = []syscall.Errno{
-	syscall.ENOSPC, syscall.EDQUOT, syscall.EIO, syscall.EROFS, syscall.EUCLEAN, syscall.ESTALE,
-	syscall.ENOMEM, syscall.EMFILE, syscall.ENFILE, syscall.EAGAIN, syscall.EACCES,
-}
-
 // explain turns any error into a failure that names the source.
 func (s *session) explain(err error, pinned bool) error {
-	_, known := errors.AsType[*failure.Error](err)
 	if _, isGone := errors.AsType[gone](err); isGone && pinned {
 		err = fmt.Errorf("%w: %w", errSourceChanged, err)
-	} else if errno, _ := errors.AsType[syscall.Errno](err); !known && slices.Contains(nodeErrors, errno) {
+	} else if _, system := errors.AsType[syscall.Errno](err); system && !isFinal(err) {
 		err = nodeFault(err)
 	}
 	f := failure.From(err, v1.Failure_BAD_SOURCE)

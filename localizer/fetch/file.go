@@ -150,10 +150,7 @@ func (f *fetch) copyDirectory(ctx context.Context, handle *os.File) error {
 	var packed tree.Summary
 	err = f.landTar(ctx, f.options, func(_ context.Context, w io.Writer) (err error) {
 		packed, err = pack(meteredWriter{w, f.meter}, root, ".")
-		if _, onDisk := errors.AsType[syscall.Errno](err); onDisk {
-			return pathError(err)
-		}
-		return err
+		return pathError(err)
 	})
 	if after, surveyErr := f.survey(root); surveyErr != nil {
 		return surveyErr
@@ -193,10 +190,8 @@ func (f *fetch) survey(root *os.Root) (survey, error) {
 	s.version = fmt.Sprintf("directory of %d entries, %x", entries-1, sum.Sum(nil)[:16])
 	if errors.Is(err, fs.ErrNotExist) {
 		return s, errChangedMeanwhile
-	} else if _, onDisk := errors.AsType[syscall.Errno](err); onDisk {
-		return s, pathError(err)
 	}
-	return s, err
+	return s, pathError(err)
 }
 
 func stamp(info fs.FileInfo) string {
@@ -215,9 +210,13 @@ func trusted(version string, changed time.Time) string {
 	return version
 }
 
-// pathError explains an error of a file:// path, which is never the node's fault.
+// pathError explains a system error under a file:// path, which is never the node's fault.
+// It leaves other errors as they are.
 func pathError(err error) error {
-	errno, _ := errors.AsType[syscall.Errno](err)
+	errno, system := errors.AsType[syscall.Errno](err)
+	if !system {
+		return err
+	}
 	where := ""
 	if failed, ok := errors.AsType[*fs.PathError](err); ok && !filepath.IsAbs(failed.Path) {
 		where = failed.Path + ": "
@@ -242,8 +241,5 @@ type fileReader struct {
 
 func (r fileReader) Read(p []byte) (int, error) {
 	n, err := r.Reader.Read(p)
-	if err != nil && err != io.EOF {
-		err = pathError(err)
-	}
-	return n, err
+	return n, pathError(err)
 }

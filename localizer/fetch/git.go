@@ -96,17 +96,17 @@ func (g *git) checkOut(ctx context.Context, commit string) error {
 		return errors.Join(removeAll(g.tree), runClient(ctx, "git::"+g.url+"?ref="+commit+query, g.tree, new(getter.GitGetter)))
 	}
 	if fullCommit.MatchString(commit) {
-		if err := g.configureClone("+" + commit + ":refs/bobbin/wanted"); err != nil {
+		if err := g.configureClone(commit); err != nil {
 			return err
 		}
 		if clone("&depth=1") == nil {
 			return nil
 		}
-		if problem := g.relay.takeProblem(); problem != nil || ctx.Err() != nil {
-			return g.explain(problem, errors.New("git was stopped"))
+		if problem := g.relay.takeProblem(); problem != nil && !isFinal(problem) {
+			return startAgain{problem}
 		}
 	}
-	if err := g.configureClone("+refs/*:refs/bobbin/*"); err != nil {
+	if err := g.configureClone(""); err != nil {
 		return err
 	}
 	err := clone("")

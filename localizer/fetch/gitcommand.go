@@ -84,10 +84,13 @@ func setEnvironment(variables []string) (err error) {
 	return err
 }
 
-// configureClone says what go-getter's clone fetches besides the default branch, and which submodules.
-// It holds for the top repository alone.
-func (g *git) configureClone(refspec string) error {
-	config := "[remote \"origin\"]\n\tfetch = " + refspec + "\n"
+// configureClone makes go-getter's clone fetch a commit as well, unless that is "", and only the
+// submodules of the subdirectory. It holds for the top repository alone.
+func (g *git) configureClone(commit string) error {
+	var config string
+	if commit != "" {
+		config = "[remote \"origin\"]\n\tfetch = +" + commit + ":refs/bobbin/wanted\n"
+	}
 	if g.subdirectory != "" {
 		quoted := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`).Replace(g.subdirectory)
 		config += "[submodule]\n\tactive = \":(literal)" + quoted + "\"\n"
@@ -112,7 +115,7 @@ func (g *git) run(ctx context.Context, dir string, args ...string) (string, erro
 
 // explain prefers the relay's account of a failure to git's.
 func (g *git) explain(problem, err error) error {
-	if _, final := errors.AsType[*failure.Error](problem); final {
+	if isFinal(problem) {
 		if _, statErr := os.Lstat(filepath.Join(g.tree, ".gitmodules")); statErr == nil {
 			return fmt.Errorf("a submodule: %w", problem)
 		}

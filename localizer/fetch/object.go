@@ -25,8 +25,12 @@ type object struct {
 
 // read returns the whole body.
 func (o *object) read(ctx context.Context) io.ReadCloser {
-	s := &stream{ctx: ctx, meter: o.meter, retry: o.newRetrier(originPatience), open: o.resume, size: o.first.ContentLength, body: o.first.Body}
-	if o.validator == "" || o.first.Header.Get("Accept-Ranges") != "bytes" || s.size < o.limits.ranges.smallest {
+	s := &stream{ctx: ctx, meter: o.meter, retry: o.newRetrier(originPatience), size: o.first.ContentLength, body: o.first.Body}
+	if o.validator == "" {
+		return s
+	}
+	s.open = o.resume
+	if o.first.Header.Get("Accept-Ranges") != "bytes" || s.size < o.limits.ranges.smallest {
 		return s
 	}
 	r := &ranged{stream: s, rangeLimits: o.limits.ranges, openRange: o.openRange}
@@ -35,9 +39,6 @@ func (o *object) read(ctx context.Context) io.ReadCloser {
 }
 
 func (o *object) resume(ctx context.Context, from int64) (io.ReadCloser, error) {
-	if o.validator == "" {
-		return nil, startAgain{errCutShort}
-	}
 	body, start, err := o.ask(ctx, from, "")
 	if err != nil {
 		return nil, err

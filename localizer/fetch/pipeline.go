@@ -3,8 +3,8 @@ package fetch
 import (
 	"archive/tar"
 	"context"
-	"errors"
 	"io"
+	"sync"
 
 	"github.com/bobbin-run/bobbin/api/source"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
@@ -37,17 +37,12 @@ func (f *fetch) land(ctx context.Context, body io.Reader, size int64) error {
 
 	in := newDigester(body)
 	summary, err := write(ctx, in, f.content(), options)
-	// The digester keeps the errors of these reads.
 	if err == nil {
-		_, _ = io.Copy(io.Discard, in)
+		_, err = io.Copy(io.Discard, in)
 	} else if f.refusal == nil && (f.Pin != nil || source.Digest(f.Resource) != "") {
 		_, _ = io.CopyN(io.Discard, in, diagnosisBytes)
 	}
-	digest, bodyErr := in.finish()
-	if bodyErr != nil {
-		return bodyErr
-	}
-	if digest != "" {
+	if digest := in.finish(); digest != "" {
 		if err := f.foundDigest(digest); err != nil {
 			return err
 		}
@@ -61,33 +56,21 @@ func (f *fetch) unpacked(s unpack.Summary) {
 	f.result.Files, f.result.Bytes, f.result.Checksum = s.Files, s.Bytes, s.Checksum
 }
 
-// landTar unpacks the tar that produce writes. Of two errors it returns the one that caused the other.
+// landTar unpacks the tar that produce writes.
 func (f *fetch) landTar(ctx context.Context, options unpack.Options, produce func(context.Context, io.Writer) error) error {
-	produceCtx, cancel := context.WithCancel(ctx)
-	defer cancel()
+	ctx, cancel := context.WithCancel(ctx)
 	in, out := io.Pipe()
-	produced := make(chan error, 1)
-	go func() {
-		err := produce(produceCtx, out)
-		produced <- err
-		out.CloseWithError(err)
-	}()
+	var producer sync.WaitGroup
+	producer.Go(func() { out.CloseWithError(produce(ctx, out)) })
 	summary, err := unpack.Tar(ctx, in, f.content(), options)
 	if err == nil {
-		f.unpacked(summary)
 		// The producer's last word may come after the tar's end.
 		_, err = io.Copy(io.Discard, in)
 	}
-	select {
-	case producerErr := <-produced:
-		if producerErr != nil && !errors.Is(producerErr, io.ErrClosedPipe) {
-			err = producerErr
-		}
-	default:
-		cancel()
-		in.Close()
-		<-produced
-	}
+	cancel()
+	in.Close()
+	producer.Wait()
+	f.unpacked(summary)
 	f.result.SourceBytes = f.meter.Progress().Bytes
 	return err
 }
@@ -96,7 +79,7 @@ func (f *fetch) landTar(ctx context.Context, options unpack.Options, produce fun
 func eachEntry(entries *tar.Reader, stream io.Reader, visit func(*tar.Header) error) error {
 	for {
 		header, err := entries.Next()
-		if err == io.EOF {
+		if isEnd(err) {
 			_, err = io.Copy(io.Discard, stream)
 			return err
 		}

@@ -118,11 +118,8 @@ func (s *session) publishPart(ctx context.Context, to target, manager client.Con
 	if err = to.write(ctx, strconv.Itoa(int(part.GetIndex())), in); err == nil {
 		_, err = io.Copy(io.Discard, in)
 	}
-	digest, blobErr := in.finish()
-	if want := "sha256:" + part.GetBlob().GetSha256(); digest != "" && digest != want {
+	if want, digest := "sha256:"+part.GetBlob().GetSha256(), in.finish(); digest != "" && digest != want {
 		return wrongDigest(want, digest)
-	} else if blobErr != nil {
-		return blobErr
 	}
 	return err
 }

@@ -45,15 +45,7 @@ func (s *session) openDirectoryTarget() (target, error) {
 		handle = inner
 	}
 	dir, err := os.Open(pathOf(handle))
-	return directoryTarget{dir}, targetError(err)
-}
-
-// targetError keeps the faults of a target's disk from counting against the node.
-func targetError(err error) error {
-	if _, onDisk := errors.AsType[syscall.Errno](err); onDisk {
-		return pathError(err)
-	}
-	return err
+	return directoryTarget{dir}, pathError(err)
 }
 
 func (t directoryTarget) path(name string) string { return path.Join(pathOf(t.dir), name) }
@@ -65,40 +57,40 @@ func (t directoryTarget) visit(_ context.Context, each func(name string) error) 
 			return err
 		}
 	}
-	return targetError(err)
+	return pathError(err)
 }
 
 func (t directoryTarget) remove(_ context.Context, names map[string]bool) error {
 	for name := range names {
 		if err := os.RemoveAll(t.path(name)); err != nil {
-			return targetError(err)
+			return pathError(err)
 		}
 	}
-	return targetError(t.dir.Sync())
+	return pathError(t.dir.Sync())
 }
 
 func (t directoryTarget) write(ctx context.Context, name string, archive io.Reader) error {
 	if err := os.Mkdir(t.path(name), 0o777); err != nil {
-		return targetError(err)
+		return pathError(err)
 	}
 	dir, err := os.OpenFile(t.path(name), unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return targetError(err)
+		return pathError(err)
 	}
 	defer dir.Close()
 	_, err = unpack.Tar(ctx, archive, pathOf(dir), unpack.Options{Access: unpack.Plain})
-	return targetError(err)
+	return pathError(err)
 }
 
 func (t directoryTarget) commit(context.Context) error {
 	if err := unix.Syncfs(int(t.dir.Fd())); err != nil {
-		return targetError(err)
+		return pathError(err)
 	}
 	marker, err := os.OpenFile(t.path(successMarker), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
-		return targetError(err)
+		return pathError(err)
 	}
-	return targetError(errors.Join(marker.Sync(), marker.Close(), t.dir.Sync()))
+	return pathError(errors.Join(marker.Sync(), marker.Close(), t.dir.Sync()))
 }
 
 func (t directoryTarget) close() { t.dir.Close() }

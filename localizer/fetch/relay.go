@@ -136,7 +136,7 @@ type relayedBody struct {
 
 func (b relayedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
-	if err != nil && err != io.EOF && !errors.Is(err, context.Canceled) {
+	if err != nil && !isEnd(err) && !errors.Is(err, context.Canceled) {
 		_ = b.relay.note(err)
 	}
 	return n, err

@@ -50,9 +50,7 @@ func (s *session) newRetrier(p patience) *retrier {
 
 // wait returns nil when it is time for another try, or else the error to give up with.
 func (r *retrier) wait(ctx context.Context, cause error) error {
-	_, final := errors.AsType[*failure.Error](cause)
-	_, again := errors.AsType[startAgain](cause)
-	if final || again || ctx.Err() != nil {
+	if _, again := errors.AsType[startAgain](cause); again || isFinal(cause) || ctx.Err() != nil {
 		return cause
 	}
 	if r.failed++; r.failed >= r.tries {

@@ -16,7 +16,7 @@ type stream struct {
 	ctx   context.Context
 	meter *Meter
 	retry *retrier
-	// open continues at an offset.
+	// open continues at an offset. It is nil if the source cannot do that.
 	open func(ctx context.Context, from int64) (io.ReadCloser, error)
 	// size is negative while it is unknown.
 	size, offset int64
@@ -65,17 +65,19 @@ func (s *stream) readOnce(p []byte) (int, error) {
 func (s *stream) recover(err error) error {
 	s.hangUp()
 	brought := s.offset - s.bodyFrom
-	// Only a bare EOF is an end: a wrapped one is a broken connection.
-	ended := err == io.EOF
+	ended := isEnd(err)
 	switch {
 	case ended && s.size < 0:
 		s.size = s.offset
 		return nil
-	case s.offset == s.size, ended && brought > 0:
+	case s.offset == s.size, ended && brought > 0 && s.open != nil:
 		// A server may answer with less than the range that was asked for.
 		return nil
 	case ended, errors.Is(err, io.ErrUnexpectedEOF):
 		err = errCutShort
+	}
+	if s.open == nil {
+		return startAgain{err}
 	}
 	if brought >= forgivingBytes {
 		s.retry.forgive()
@@ -94,6 +96,9 @@ func (s *stream) Close() error {
 	s.hangUp()
 	return nil
 }
+
+// isEnd is strict: an error that only wraps io.EOF is a broken connection.
+func isEnd(err error) bool { return err == io.EOF } //nolint:errorlint // see above
 
 // skip drops the first bytes of a body that starts too early.
 func skip(body io.ReadCloser, n int64) (io.ReadCloser, error) {
