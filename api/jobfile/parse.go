@@ -2,10 +2,12 @@ package jobfile
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -34,7 +36,7 @@ func Parse(in io.Reader, params map[string]string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	root, err := loadDocument(text)
+	root, err := loadDocument(joinSurrogates(text))
 	if err != nil {
 		return nil, err
 	}
@@ -83,6 +85,22 @@ func readText(in io.Reader) ([]byte, error) {
 		return nil, field("").errorf("the file is larger than the limit of %s", units.FormatBytes(MaxFileBytes))
 	}
 	return text, err
+}
+
+var surrogatePair = regexp.MustCompile(`\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..`)
+
+// joinSurrogates spells out what JSON escapes as a pair, such as an emoji, since YAML has no pairs.
+func joinSurrogates(text []byte) []byte {
+	if !bytes.Contains(text, []byte(`\u`)) || !json.Valid(text) {
+		return text
+	}
+	return surrogatePair.ReplaceAllFunc(text, func(escape []byte) []byte {
+		var character string
+		if json.Unmarshal(fmt.Appendf(nil, `"%s"`, escape), &character) != nil || character == `\` {
+			return escape
+		}
+		return []byte(character)
+	})
 }
 
 func loadDocument(text []byte) (*yaml.Node, error) {
