@@ -29,7 +29,8 @@ func newChanges() (*changes, error) {
 		}
 	}()
 	go func() {
-		for range watcher.Errors { //nolint:revive // a lost event is only a delay
+		for range watcher.Errors {
+			continue // a lost event is only a delay
 		}
 	}()
 	return c, nil

@@ -20,6 +20,17 @@ const (
 	verdictFile = "verdict"
 )
 
+const executorCopy = ".executor"
+
+// copyExecutor makes a copy that every user can run, and that an upgrade does not change under this
+// Runtime. Running containers keep the one that they have.
+func (r *Runtime) copyExecutor() error {
+	t := tree{dir: r.config.Dir}
+	t.do(func() error { return os.RemoveAll(t.path(executorCopy)) })
+	t.copy(executorCopy, r.config.Executor, 0o755, superuser)
+	return t.err
+}
+
 // record is what a later Runtime must know about a container.
 type record struct {
 	Version int    `json:"version"`

@@ -45,7 +45,7 @@ func (r *Runtime) buildFilesystem(spec Spec, image *preparedImage) (*filesystem,
 	}
 	f.mkdir("root/tmp", fs.ModeSticky|0o777, superuser)
 	f.file("root"+executor.Program, nil, 0o644, superuser)
-	f.bind(r.config.Executor, executor.Program, "ro")
+	f.bind(r.path(executorCopy), executor.Program, "ro")
 	f.bind(f.path("handover"), executor.Handover, "rw")
 	f.bind(f.path("task"), taskHome, "rw")
 
@@ -184,7 +184,8 @@ func (f *filesystem) addResource(m Mount, scratch string) {
 		})
 	default:
 		f.mkdir("scratch", 0o700, superuser)
-		f.copy(scratch, m.Source, info, f.spec.owner())
+		f.copy(scratch, m.Source, info.Mode().Perm()|0o600, f.spec.owner())
+		f.do(func() error { return os.Chtimes(f.path(scratch), info.ModTime(), info.ModTime()) })
 		f.bind(f.path(scratch), m.Target, "rw")
 	}
 }

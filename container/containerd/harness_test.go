@@ -33,13 +33,13 @@ func TestMain(m *testing.M) {
 		log.Fatal(err)
 	}
 	defer os.RemoveAll(dir)
+	syscall.Umask(0o077) // nothing may depend on it
 	executorPath = filepath.Join(dir, "bobbin-executor")
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", executorPath, "../../cmd/bobbin-executor")
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := build.CombinedOutput(); err != nil {
 		log.Fatalf("build the executor: %v\n%s", err, out)
 	}
-	syscall.Umask(0o077) // nothing may depend on it
 	m.Run()
 }
 

@@ -20,7 +20,7 @@ var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "
 var sharedSettings = []string{
 	"/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime", "/etc/os-release",
 	"/etc/protocols", "/etc/services", "/etc/mime.types", "/etc/fonts",
-	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ca-certificates/extracted",
+	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/openssl.cnf", "/etc/ca-certificates/extracted",
 	"/etc/pki/ca-trust", "/etc/pki/tls/certs", "/etc/pki/tls/cert.pem", "/etc/pki/java", "/etc/crypto-policies",
 	// Distributions link to these from the languages' directories in /usr.
 	"/etc/java", "/etc/java-*-openjdk", "/etc/R",

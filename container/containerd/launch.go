@@ -113,6 +113,9 @@ func uninterrupted(ctx context.Context) (context.Context, context.CancelFunc) {
 // Start runs the task's program. It does nothing to a container that has started or been killed.
 func (r *Runtime) Start(ctx context.Context, id string) error {
 	defer r.unstarted.Delete(id)
+	if r.exists(id, killedFile) {
+		return nil
+	}
 	err := persist(ctx, func() error {
 		ctx, cancel := uninterrupted(ctx)
 		defer cancel()
@@ -146,7 +149,7 @@ func (r *Runtime) launchError(id string, err error) error {
 	if rec, _ := r.readRecord(id); rec.Memory > 0 && (rec.Memory < leastMemory || executor.KilledForMemory(cgroupRoot, r.cgroup(id))) {
 		return &failure.Error{Failure: outOfMemory(rec.Memory)}
 	}
-	return failure.Errorf(v1.Failure_NODE_FAULT, "cannot start the container: %v", err)
+	return failure.Errorf(v1.Failure_NODE_FAULT, "%v", err)
 }
 
 // leastMemory is about what runc needs, inside the limit, to set a container up.

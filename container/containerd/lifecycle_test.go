@@ -158,9 +158,8 @@ func TestRemoveInEveryState(t *testing.T) {
 	must(t, n.Create(ctx, created))
 	noSource.Mounts = []Mount{{Source: n.dir + "/missing", Target: "/task/m"}}
 	refused.Mounts = []Mount{{Source: n.dir, Target: "/proc/m"}}
-	for _, spec := range []Spec{noSource, refused} {
-		wantFailure(t, failure.From(n.Create(ctx, spec), 0), v1.Failure_NODE_FAULT, 0, "cannot start")
-	}
+	wantError(t, n.Create(ctx, noSource), v1.Failure_NODE_FAULT, "/missing")
+	wantError(t, n.Create(ctx, refused), v1.Failure_NODE_FAULT, "/proc/m")
 	running, noDirectory := n.start(n.spec("sleep", "1000")), n.start(n.spec("sleep", "1000"))
 	must(t, os.RemoveAll(n.path(noDirectory)))
 
@@ -293,5 +292,5 @@ func TestConnectNamesTheAddress(t *testing.T) {
 	t.Parallel()
 	address := filepath.Join(t.TempDir(), "none.sock")
 	_, err := Connect(t.Context(), Config{Address: address, Dir: t.TempDir()})
-	wantFailure(t, failure.From(err, 0), 0, 0, address+" (no such file or directory)")
+	wantError(t, err, 0, address+" (no such file or directory)")
 }

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/internal/leaks"
 )
 
 func (n *node) read(id string, stream v1.Stream, offset int64, follow bool) (text string, end int64) {
@@ -101,4 +103,18 @@ func TestLogsLargerThanMemory(t *testing.T) {
 	spec := n.shell("head -c 100000000 /dev/zero")
 	spec.Memory = 16 << 20
 	wantFailure(t, n.wait(n.start(spec)), 0, 0, "")
+}
+
+func TestFullDisk(t *testing.T) {
+	t.Parallel()
+	disk := t.TempDir()
+	must(t, syscall.Mount("small", disk, "tmpfs", 0, "size=8m"))
+	t.Cleanup(func() { must(t, syscall.Unmount(disk, syscall.MNT_DETACH)) })
+	mounts, err := leaks.Find(filepath.Dir(disk), "")
+	must(t, err)
+	equal(t, "what the leak check finds", strings.Join(mounts, "\n"), "mount "+disk+" (tmpfs)")
+
+	n := newNode(t, func(c *Config) { c.Dir = disk })
+	wantFailure(t, n.wait(n.start(n.shell("head -c 20000000 /dev/zero"))), v1.Failure_NO_ROOM, 0, "log")
+	wantError(t, n.Create(t.Context(), n.spec("true")), v1.Failure_NO_ROOM, "no disk space")
 }

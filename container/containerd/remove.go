@@ -99,10 +99,11 @@ func (r *Runtime) deleteTask(ctx context.Context, id string) error {
 		_, err := r.client.TaskService().Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: name})
 		return err
 	}
-	// An executor that has written its status is about to exit, and a signal would cost a run of runc.
+	// This fails while the executor runs.
 	if err := ignoreNotFound(persist(ctx, remove)); err == nil || errdefs.IsUnavailable(err) {
 		return err
 	}
+	// One that has written its status is about to exit, and a signal would cost a run of runc.
 	if _, ended := r.status(id); !ended || r.exists(id, verdictFile) {
 		if err := r.signal(ctx, id, syscall.SIGKILL); err != nil {
 			return err
@@ -182,7 +183,7 @@ func (r *Runtime) List(ctx context.Context) (ids []string, err error) {
 
 // Purge kills and removes all the containers of a Config, and their parent cgroup. Images stay.
 func Purge(ctx context.Context, config Config) error {
-	r, err := Connect(ctx, config)
+	r, err := connect(ctx, config)
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,8 @@
 //	       root/         the generated root, or the writable layer over an image
 //	       scratch/      throw-away layers and copies of resources
 //
+// DIR/.executor is the copy of bobbin-executor that containers run.
+//
 // Nothing that matters is kept in memory, so a new Runtime with the same Config carries on where
 // another stopped, and a restart of containerd goes unnoticed. Nothing is flushed: after a reboot
 // every container counts as lost.
@@ -94,7 +96,19 @@ type Runtime struct {
 
 // Connect returns a Runtime, or an error if containerd does not answer.
 // Only one Runtime at a time may use a Dir.
-func Connect(ctx context.Context, config Config) (_ *Runtime, err error) {
+func Connect(ctx context.Context, config Config) (*Runtime, error) {
+	r, err := connect(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	if err := r.copyExecutor(); err != nil {
+		r.Close()
+		return nil, fmt.Errorf("cannot install bobbin-executor: %w", err)
+	}
+	return r, nil
+}
+
+func connect(ctx context.Context, config Config) (_ *Runtime, err error) {
 	if config.Dir == "" {
 		return nil, errors.New("no directory is set for containers")
 	}
@@ -105,10 +119,8 @@ func Connect(ctx context.Context, config Config) (_ *Runtime, err error) {
 	config.LogLimit = cmp.Or(max(config.LogLimit, 0), 256<<20)
 	config.PidsLimit = cmp.Or(config.PidsLimit, 4096)
 	config.CgroupParent = config.Cgroup()
-	for _, p := range []*string{&config.Dir, &config.Executor} {
-		if *p, err = filepath.Abs(*p); err != nil {
-			return nil, err
-		}
+	if config.Dir, err = filepath.Abs(config.Dir); err != nil {
+		return nil, err
 	}
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return nil, err

@@ -66,17 +66,15 @@ func (t *tree) file(name string, content []byte, mode fs.FileMode, o owner) {
 	})
 }
 
-func (t *tree) copy(name, source string, info fs.FileInfo, o owner) {
-	t.create(name, info.Mode().Perm()|0o600, o, func(file *os.File) error {
+func (t *tree) copy(name, source string, mode fs.FileMode, o owner) {
+	t.create(name, mode, o, func(file *os.File) error {
 		from, err := os.Open(source)
 		if err != nil {
 			return err
 		}
 		defer from.Close()
-		if _, err := io.Copy(file, from); err != nil {
-			return err
-		}
-		return os.Chtimes(file.Name(), info.ModTime(), info.ModTime())
+		_, err = io.Copy(file, from)
+		return err
 	})
 }
 

@@ -100,13 +100,15 @@ func (r *Runtime) awaitExecutor(ctx context.Context, id string) (executor.Status
 		}
 	}
 	status := executor.Status{OutOfMemory: executor.KilledForMemory(cgroupRoot, r.cgroup(id))}
+	if err != nil {
+		// If the shim died, containerd has forgotten processes that may still run.
+		_ = r.emptyCgroup(ctx, id) // Remove tries again, and reports
+	}
 	switch {
 	case r.exists(id, killedFile):
 		status.Outcome, status.Code = executor.Signalled, int(unix.SIGKILL)
 	case err != nil:
 		status.Outcome = lost
-		// If the shim died, containerd has forgotten processes that may still run.
-		_ = r.emptyCgroup(ctx, id) // Remove tries again, and reports
 	case code > 128:
 		status.Outcome, status.Code = executor.Signalled, int(code-128)
 	default:
@@ -124,7 +126,7 @@ func (r *Runtime) awaitTask(ctx context.Context, id string) (code uint32, err er
 			if state, err := r.taskState(ctx, id); err != nil {
 				return err
 			} else if state == task.Status_CREATED {
-				return errors.Join(errdefs.ErrNotFound, errors.New("never started"))
+				return fmt.Errorf("never started: %w", errdefs.ErrNotFound)
 			}
 		}
 		reply, err := r.client.TaskService().Wait(ctx, &tasks.WaitRequest{ContainerID: r.name(id)})
@@ -150,6 +152,8 @@ func (r *Runtime) describe(status executor.Status, rec record) (f *v1.Failure) {
 		f = failure.New(v1.Failure_COMMAND_NOT_FOUND, "%s", status.Message)
 	case status.Outcome == executor.NotExecutable:
 		f = failure.New(v1.Failure_COMMAND_NOT_EXECUTABLE, "%s", status.Message)
+	case isDiskFull(errors.New(status.Message)):
+		return failure.New(v1.Failure_NO_ROOM, "%s", status.Message)
 	default:
 		return failure.New(v1.Failure_NODE_FAULT, "%s", status.Message)
 	}

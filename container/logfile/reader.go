@@ -39,7 +39,7 @@ func (r *Reader) Cut() (Cut, error) {
 	var last, record [cutRecordSize]byte
 	for first := true; first || record != last; first = false {
 		last = record
-		if _, err := r.cuts.ReadAt(record[:], int64(r.number)*cutRecordSize); err != nil && err != io.EOF {
+		if _, err := r.cuts.ReadAt(record[:], int64(r.number)*cutRecordSize); err != nil && !errors.Is(err, io.EOF) {
 			return Cut{}, err
 		}
 	}
@@ -50,7 +50,7 @@ func (r *Reader) Cut() (Cut, error) {
 // At the end of what has been written, both results are zero.
 func (r *Reader) Next(buf []byte, offset int64) (n int, skip int64, err error) {
 	n, err = r.file.ReadAt(buf, offset)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		return 0, 0, err
 	}
 	// Asked after the read, the record covers every hole that the read could have met.
