@@ -84,7 +84,7 @@ func receive[M any](s stream[M], handle func(M) error) error {
 	defer s.Close()
 	for {
 		message, err := s.Receive()
-		if _, broken := errors.AsType[*connect.Error](err); !broken && errors.Is(err, io.EOF) {
+		if errors.Is(err, io.EOF) {
 			return nil
 		}
 		if err == nil {
@@ -94,6 +94,17 @@ func receive[M any](s stream[M], handle func(M) error) error {
 			return ignoreEnough(err)
 		}
 	}
+}
+
+// plainEOF unwraps the io.EOF with which Connect ends a stream, since readers compare it with ==.
+type plainEOF struct{ io.Reader }
+
+func (r plainEOF) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if errors.Is(err, io.EOF) {
+		err = io.EOF
+	}
+	return n, err
 }
 
 // eachPage fetches pages until fetch returns no token.
