@@ -33,6 +33,8 @@ func (b *builder) addArchive() error {
 		return b.addZip(in, errZipCutOff)
 	case hasTarMagic(head):
 		return b.addTar(in)
+	case hasPrefix(head, "#!") && bytes.Contains(head, []byte(zipLocalMagic)):
+		return b.addZip(in, errZipCutOff)
 	case mayPrecedeZip(head):
 		return b.addZip(in, notArchive(head))
 	}

@@ -207,7 +207,7 @@ func (s *directories) enqueue(dir *directory, name string, job func() error) {
 	if dir.queued == nil {
 		dir.queued = map[string]struct{}{}
 	}
-	dir.queued[name] = struct{}{}
+	dir.queued[strings.Clone(name)] = struct{}{}
 	dir.jobs.Add(1)
 	s.queue.add(func() error {
 		defer dir.jobs.Add(-1)

@@ -118,6 +118,6 @@ func (a *readAhead) Read(p []byte) (int, error) {
 // stop returns when the goroutine has ended.
 func (a *readAhead) stop() {
 	close(a.stopped)
-	for range a.parts { //nolint:revive // only the end matters
+	for range a.parts { // only the end matters
 	}
 }

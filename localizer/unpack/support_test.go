@@ -182,11 +182,11 @@ func tarOf(t tester, entries ...string) []byte {
 }
 
 // judged compares with what the judge, a script, makes of the file "../in".
-func judged(t *testing.T, data []byte, judge, timed string, changes ...func(*run)) string {
+func judged(t *testing.T, data []byte, judge, timed string) string {
 	t.Helper()
 	dir := tempDir(t)
 	shell(t, dir, "cat >in; mkdir out; cd out; "+judge+"; chmod -R u+rX .", data)
-	dst := unpacked(t, data, Options{}, changes...)
+	dst := unpacked(t, data, Options{})
 	sameTree(t, dst, filepath.Join(dir, "out"), timed)
 	return dst
 }

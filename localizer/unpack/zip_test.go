@@ -87,6 +87,7 @@ func TestBadZipsAreRefused(t *testing.T) {
 		{"cut off", good[:len(good)-1]},
 		{"cut off", good[:len(good)/2]},
 		{"cut off", nested},
+		{"cut off", slices.Concat([]byte("#!/bin/sh\n"), nested)},
 		{`".."`, zipOf(t, zip.Store, `..\a`)},
 		{"NUL", zipOf(t, zip.Store, "a\x00b")},
 		{"leads outside", shell(t, tempDir(t), "ln -s .. l; zip -qy a.zip l; rm l; mkdir l; : >l/x; zip -q a.zip l/x; cat a.zip", nil)},

@@ -59,6 +59,7 @@ func openZipDirectory(zip io.ReaderAt, size int64) (*zipDirectory, error) {
 		return nil, errNoZipDirectory
 	}
 	end := tail[at:]
+	followed := !allZero(end[zipEndSize+int(le16(end[20:])):])
 	disk, count, length, offset := uint32(le16(end[4:])), uint64(le16(end[10:])), uint64(le32(end[12:])), uint64(le32(end[16:]))
 	if at64 := at - zip64LocatorSize - zip64EndSize; at64 >= 0 &&
 		hasPrefix(tail[at64:], zip64EndMagic) && hasPrefix(tail[at64+zip64EndSize:], zip64LocatorMagic) {
@@ -72,9 +73,13 @@ func openZipDirectory(zip io.ReaderAt, size int64) (*zipDirectory, error) {
 	if length > before || offset > before-length {
 		return nil, errZipDirectory
 	}
-	// A zip that is cut off may end in a whole one that it stores, such as a jar.
 	start, first := int64(before-length), make([]byte, len(zipLocalMagic))
-	if _, err := zip.ReadAt(first, 0); err != nil || start > int64(offset) && string(first) == zipLocalMagic {
+	if _, err := zip.ReadAt(first, 0); err != nil {
+		return nil, err
+	}
+	// A zip that is cut off may end in a whole one that it stores, as a jar of jars does. That one
+	// seems to have a prefix.
+	if start > int64(offset) && (followed || string(first) == zipLocalMagic) {
 		return nil, errNoZipDirectory
 	}
 	records := bufio.NewReader(io.NewSectionReader(zip, start, int64(length)))
