@@ -15,7 +15,7 @@ import (
 
 // Secret is a parsed credential. It prints as nothing but a mark.
 type Secret struct {
-	// Username and Password are for git and registries. A lone token is a Password without a Username.
+	// Username and Password are for git and registries. A lone token is the Password.
 	Username, Password string
 	// Header is what an HTTP credential adds to a request.
 	Header http.Header
@@ -80,7 +80,8 @@ func parseLogin(lines []string) (Secret, error) {
 	case paired:
 		return Secret{Username: user, Password: password}, nil
 	default:
-		return Secret{Password: user}, nil
+		// GitHub wants this name with a token. Other hosts want some name, and most take any.
+		return Secret{Username: "x-access-token", Password: user}, nil
 	}
 }
 

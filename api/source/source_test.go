@@ -147,7 +147,7 @@ func TestParseCredential(t *testing.T) {
 			"\uFEFFt\r\n": "map[Authorization:[Bearer t]]", "Bearer t": "map[Authorization:[Bearer t]]", "u:p": "map[Authorization:[Basic dTpw]]",
 			"x-key: a:b\r\n\r\nCookie: c=d\n": "map[Cookie:[c=d] X-Key:[a:b]]", "SECRET\nSECRET": "", "a SECRET": "", " \n": "", "SECRET\x00": "",
 		},
-		v1.Credential_GIT: {"t\n": "t map[]", "u:p:q r": "u p:q r map[]", "SECRET\nb": ""},
+		v1.Credential_GIT: {"t\n": "x-access-token t map[]", "u:p:q r": "u p:q r map[]", "SECRET\nb": ""},
 		v1.Credential_S3: {
 			"export AWS_ACCESS_KEY_ID='A'\nAWS_SECRET_ACCESS_KEY=B\nAWS_SESSION_TOKEN=T\nAWS_REGION=r\nAWS_ENDPOINT_URL=http://h:1/":                      keys,
 			"[default]\r\n# c\r\naws_access_key_id = A\r\naws_secret_access_key = B\naws_session_token=T\nregion=r\nendpoint_url=http://h:1\noutput=json": keys,

@@ -33,6 +33,7 @@ func (f *fetch) getUpload(ctx context.Context) error {
 		return err
 	}
 	defer blob.Close()
+	// The manager's bytes are held to the digest, as if the user had given it.
 	f.Resource = &v1.Resource{Type: f.Resource.GetType(), Sha256: f.source.Blob()}
 	return f.land(ctx, blob, -1)
 }

@@ -142,12 +142,16 @@ func (g *git) checkSubmodules(ctx context.Context) error {
 func (f *fetch) withinRoom(ctx context.Context, run func(context.Context) error) (used int64, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	done := make(chan error, 1)
-	go func() { done <- run(ctx) }()
+	done := make(chan struct{})
+	var runErr error
+	go func() {
+		defer close(done)
+		runErr = run(ctx)
+	}()
 	for pause := 200 * time.Millisecond; ; {
 		select {
-		case err := <-done:
-			return diskUse(f.scratch()), err
+		case <-done:
+			return diskUse(f.scratch()), runErr
 		case <-time.After(pause):
 			start := time.Now()
 			now := diskUse(f.scratch())

@@ -47,7 +47,6 @@ func newForge(t *testing.T) *forge {
 
 func (g *forge) git(repository string, args ...string) string {
 	g.t.Helper()
-	// A fetch that is under way has changed the environment, and with it HOME.
 	return command(g.t, filepath.Join(g.root, repository), "git", append([]string{"-c", "user.name=t", "-c", "user.email=t@example.org"}, args...)...)
 }
 

@@ -37,7 +37,9 @@ func (m *Meter) update(change func()) {
 	change()
 }
 
-func (m *Meter) start(total int64) { m.update(func() { m.progress = Progress{Total: max(total, 0)} }) }
+func (m *Meter) start(total int64) { m.update(func() { m.progress = Progress{Total: total} }) }
+
+func (m *Meter) expect(total int64) { m.update(func() { m.progress.Total = max(total, 0) }) }
 
 func (m *Meter) add(n int) { m.update(func() { m.progress.Bytes += int64(n) }) }
 

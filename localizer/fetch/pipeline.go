@@ -23,7 +23,7 @@ func (f *fetch) isArchive() bool {
 
 // land takes a source's bytes through the digest and the unpacker. The size is negative if unknown.
 func (f *fetch) land(ctx context.Context, body io.Reader, size int64) error {
-	f.meter.update(func() { f.meter.progress.Total = max(size, 0) })
+	f.meter.expect(size)
 	write, options := unpack.File, f.options
 	if f.isArchive() {
 		write = unpack.Archive

@@ -100,11 +100,7 @@ func (r *relay) authorize(request *http.Request) {
 	user, password := r.secret.Username, r.secret.Password
 	repository := url.URL{Scheme: request.URL.Scheme, Host: request.URL.Host, Path: gitEndpoint.ReplaceAllString(request.URL.Path, "")}
 	switch written := r.source.URL.User; {
-	case password != "" && r.maySeeSecret(&repository, "git::"):
-		if user == "" {
-			// GitHub wants this name with a token, and other hosts take any.
-			user = "x-access-token"
-		}
+	case user+password != "" && r.maySeeSecret(&repository, "git::"):
 	case written != nil && r.sameOrigin(request.URL):
 		user = written.Username()
 		password, _ = written.Password()
