@@ -175,6 +175,9 @@ func topValue(stageValue value[*stage]) value[*top] {
 
 // suggestKey returns the end of a message about an unknown key.
 func suggestKey(name string, known []string) string {
+	if name == "timeout" && slices.Contains(known, "task_timeout") {
+		return " here: a stage has task_timeout, and the job's timeout stands at the top of the file"
+	}
 	if slices.Contains(keyNames(jobKeys(value[*stage]{})), name) {
 		return " here: it belongs at the top of the file, without indentation"
 	}

@@ -134,10 +134,16 @@ func syntaxError(text []byte, err error) error {
 		return fault
 	}
 	switch line := string(lines[fault.Line-1]); {
+	case strings.Contains(line, "\u00a0"):
+		fault.Message += "; the line has a no-break space in it, so type its spaces again"
+	case strings.HasPrefix(line, "```"):
+		fault.Message += "; remove the ``` lines"
 	case strings.HasPrefix(strings.TrimLeft(line, " "), "\t"):
 		fault.Message += "; indent with spaces, not tabs"
 	case hasPlaceholder(line):
 		fault.Message += "; put quotes around text that has a placeholder in it"
+	case strings.Count(line, ": ") > 1 && strings.HasPrefix(load.Message, "mapping values"):
+		fault.Message += `; put quotes around a value that has ": " in it`
 	case load.ContextMark.Line > 0 && load.ContextMark.Line != fault.Line:
 		fault.Message += fmt.Sprintf(" (%s from line %d)", load.ContextMsg, load.ContextMark.Line)
 	}

@@ -3,6 +3,7 @@ package jobfile
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -187,9 +188,7 @@ func object[M any](keys []key[M]) value[*M] {
 	properties := schema{}
 	for _, k := range keys {
 		described := schema{"description": k.doc}
-		for name, part := range k.schema {
-			described[name] = part
-		}
+		maps.Copy(described, k.schema)
 		properties[k.name] = described
 	}
 	s := schema{"type": "object", "properties": properties, "additionalProperties": false}

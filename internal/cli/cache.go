@@ -127,7 +127,7 @@ func (a *app) askCaches(ctx context.Context, target cacheTarget, action v1.Call_
 	for _, dir := range target.dirs {
 		entries, err := offlineCache(ctx, dir, action, matches)
 		if err != nil {
-			return answer, err
+			return answer, cmp.Or(ctx.Err(), error(usagef("%v", err)))
 		}
 		answer.entries = append(answer.entries, entries...)
 	}

@@ -59,8 +59,11 @@ func (a *app) main(ctx context.Context, args []string) int {
 	exit, ok := errors.AsType[*exitError](err)
 	if !ok {
 		// Only cobra's own errors are not classed.
-		first, near, _ := strings.Cut(strings.TrimSpace(err.Error()), "\n")
-		exit = usagef("%s; see `%s --help`", strings.Join(strings.Fields(first+" "+near), " "), cmd.CommandPath())
+		message, near, _ := strings.Cut(err.Error(), "\n\nDid you mean this?")
+		if near != "" {
+			message += " (did you mean " + strings.Join(strings.Fields(near), " or ") + "?)"
+		}
+		exit = usagef("%s; see `%s --help`", message, cmd.CommandPath())
 	}
 	if exit.message != "" {
 		a.console.say("%s", exit.message)

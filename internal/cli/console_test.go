@@ -97,7 +97,7 @@ func onTerminal(t *testing.T, story func(c *console, p *progress, shown func() s
 
 func TestBarsGiveWayToOutput(t *testing.T) {
 	onTerminal(t, func(c *console, p *progress, shown func() string) {
-		const bar = "env on a [======>---------------------] 1 KiB of 4 KiB\n"
+		const bar = "env on a  [======>---------------------] 1 KiB of 4 KiB\n"
 		expect := func(want string) {
 			t.Helper()
 			if got := shown(); got != want {

@@ -32,7 +32,8 @@ func (a *app) logsCommand() *cobra.Command {
 				return err
 			}
 			request.Id = job.GetId()
-			return a.copyLogs(ctx, request, logStyle{label: label, many: job.GetCounters().GetTasks() > 1 || job.GetOpen()})
+			many := job.GetCounters().GetTasks() > 1 || len(job.GetStages()) > 1 || job.GetOpen()
+			return a.copyLogs(ctx, request, logStyle{label: label, many: many})
 		}),
 	}
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on until it has ended")

@@ -144,7 +144,7 @@ func (p *progress) add(d delivery, attempt string) *download {
 	bar := &download{attempt: attempt}
 	bar.detail.Store("")
 	bar.bar = p.bars.AddBar(0, mpb.BarWidth(30),
-		mpb.PrependDecorators(decor.Name(d.String(), decor.WCSyncWidthR)),
+		mpb.PrependDecorators(decor.Name(d.String()+" ", decor.WCSyncWidthR)),
 		mpb.AppendDecorators(decor.Any(func(decor.Statistics) string { return bar.detail.Load().(string) })))
 	p.live[d] = bar
 	return bar

@@ -52,7 +52,7 @@ func TestWrongUsage(t *testing.T) {
 	writeFile(t, "data/0", "x", 0o644)
 	writeFile(t, "bad.yaml", "command: x\nresources:\n  - data\n  - ./none\n", 0o644)
 	for line, want := range map[string]string{
-		"stauts":                                "status",
+		"stauts":                                "(did you mean status?)",
 		"cache lst":                             "unknown command",
 		"status":                                "JOB is missing; see `bobbin status --help`",
 		"jobs -o yaml":                          "text or json",
@@ -82,6 +82,7 @@ func TestWrongUsage(t *testing.T) {
 		"cache evict":                    "--all",
 		"cache evict x --all":            "either",
 		"cache ls --node a --dir d":      "not both",
+		"cache ls --dir data":            "not a cache directory",
 		"cache warm":                     "say what to fetch",
 		"credential set c --type secret": "--type must be",
 		"credential set c --type http":   "is empty",
