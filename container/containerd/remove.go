@@ -2,6 +2,7 @@ package containerd
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/errdefs"
 	"golang.org/x/sync/errgroup"
 
@@ -67,6 +69,11 @@ func (r *Runtime) Remove(ctx context.Context, id string) error {
 	r.unstarted.Delete(id)
 	if err := r.deleteContainer(ctx, id); err != nil {
 		return fmt.Errorf("remove container %s: %w", id, err)
+	}
+	// A shim that is killed leaves its socket, under a name that containerd 1.6 to 2.x agree on.
+	socket := sha256.Sum256([]byte(filepath.Join(r.config.Address, r.config.Namespace, r.name(id))))
+	if err := os.RemoveAll(fmt.Sprintf("%s/s/%x", defaults.DefaultStateDir, socket)); err != nil {
+		return err
 	}
 	defer r.changes.announce(r.path(id, executor.StatusFile))
 	return os.RemoveAll(r.path(id))
