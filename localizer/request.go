@@ -236,3 +236,8 @@ func (s *Service) statuses(q *request) []*v1.ResourceStatus {
 	}
 	return statuses
 }
+
+// Holds reports whether a Hold found any of its entries.
+func (s *Service) Holds(holder string) bool {
+	return s.requests[holder] != nil && len(s.requests[holder].wants) > 0
+}

@@ -38,6 +38,10 @@ func (send chunkWriter) Write(p []byte) (int, error) {
 func ReceiveChunks[M interface{ GetData() []byte }](receive func() (M, error)) io.Reader {
 	return &chunkReader{next: func() ([]byte, error) {
 		message, err := receive()
+		// Connect wraps the EOF at a stream's end, and readers must return it bare.
+		if errors.Is(err, io.EOF) {
+			err = io.EOF
+		}
 		return message.GetData(), err
 	}}
 }

@@ -211,7 +211,11 @@ func parseUpload(rest string) (Source, error) {
 	if parts == nil {
 		return Source{}, errors.New("write upload://SHA256/NAME")
 	}
-	return Source{Kind: Upload, blob: parts[1], Path: parts[2]}, nil
+	name, err := url.PathUnescape(parts[2])
+	if err != nil {
+		return Source{}, errors.New("write upload://SHA256/NAME, with a % in NAME as %25")
+	}
+	return Source{Kind: Upload, blob: parts[1], Path: name}, nil
 }
 
 // IsPrefix reports whether an S3 source stands for all objects under its Path.

@@ -86,6 +86,14 @@ func (w *Writer) Add(root *os.Root, name, as string) (Summary, error) {
 	return t.summary, nil
 }
 
+// AddDir packs an empty directory, into which later calls may add.
+func (w *Writer) AddDir(as string) error {
+	if w.err == nil {
+		w.err = w.tar.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: as + "/", Mode: 0o755, Format: tar.FormatGNU})
+	}
+	return w.err
+}
+
 // Close ends the stream, but does not close the underlying writer. After a failed Add it writes
 // no end marker, so that a reader cannot take the part for the whole.
 func (w *Writer) Close() error {

@@ -2102,10 +2102,10 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"\battempts\x18\x02 \x03(\tR\battempts\x12!\n" +
 	"\tpartition\x18\x03 \x01(\x05H\x00R\tpartition\x88\x01\x01B\f\n" +
 	"\n" +
-	"_partition2\xe6\x01\n" +
+	"_partition2\xe8\x01\n" +
 	"\fAgentService\x12A\n" +
-	"\aConnect\x12\x17.bobbin.v1.AgentMessage\x1a\x19.bobbin.v1.ManagerMessage(\x010\x01\x12?\n" +
-	"\x06Answer\x12\x18.bobbin.v1.AnswerRequest\x1a\x19.bobbin.v1.AnswerResponse(\x01\x12R\n" +
+	"\aConnect\x12\x17.bobbin.v1.AgentMessage\x1a\x19.bobbin.v1.ManagerMessage(\x010\x01\x12A\n" +
+	"\x06Answer\x12\x18.bobbin.v1.AnswerRequest\x1a\x19.bobbin.v1.AnswerResponse(\x010\x01\x12R\n" +
 	"\rGetCredential\x12\x1f.bobbin.v1.GetCredentialRequest\x1a .bobbin.v1.GetCredentialResponse2\x8d\x01\n" +
 	"\vPeerService\x12<\n" +
 	"\tReadEntry\x12\x1b.bobbin.v1.ReadEntryRequest\x1a\x10.bobbin.v1.Chunk0\x01\x12@\n" +

@@ -9,6 +9,7 @@ package v1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -159,13 +160,15 @@ type JobRecord struct {
 	User  *User                  `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
 	// The idempotency key.
 	Key string `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
-	// The nodes that have yet to confirm their cleanup.
-	Nodes []string `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// The user's credentials that have a prefix, without their values.
+	Credentials []*Credential `protobuf:"bytes,4,rep,name=credentials,proto3" json:"credentials,omitempty"`
 	// How often the job was retried. Failures of earlier rounds do not count.
 	Round int32 `protobuf:"varint,5,opt,name=round,proto3" json:"round,omitempty"`
 	// The outcome of the stages, which the cleanup task is told.
 	Verdict       Job_State `protobuf:"varint,6,opt,name=verdict,proto3,enum=bobbin.v1.Job_State" json:"verdict,omitempty"`
 	ReleasedTasks []string  `protobuf:"bytes,7,rep,name=released_tasks,json=releasedTasks,proto3" json:"released_tasks,omitempty"`
+	// When this round began.
+	Since         *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -221,9 +224,9 @@ func (x *JobRecord) GetKey() string {
 	return ""
 }
 
-func (x *JobRecord) GetNodes() []string {
+func (x *JobRecord) GetCredentials() []*Credential {
 	if x != nil {
-		return x.Nodes
+		return x.Credentials
 	}
 	return nil
 }
@@ -249,16 +252,23 @@ func (x *JobRecord) GetReleasedTasks() []string {
 	return nil
 }
 
+func (x *JobRecord) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
 type AttemptRecord struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Attempt *Attempt               `protobuf:"bytes,1,opt,name=attempt,proto3" json:"attempt,omitempty"`
 	Round   int32                  `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
-	// For each upstream stage, the digest of the outputs that the attempt was given.
-	Inputs map[string]string `protobuf:"bytes,3,rep,name=inputs,proto3" json:"inputs,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Its output can no longer be read on its node.
+	Lost bool `protobuf:"varint,3,opt,name=lost,proto3" json:"lost,omitempty"`
 	// A gang member's first port.
 	GangPort int32 `protobuf:"varint,4,opt,name=gang_port,json=gangPort,proto3" json:"gang_port,omitempty"`
-	// The attempt counts against its task.
-	Charged       bool `protobuf:"varint,5,opt,name=charged,proto3" json:"charged,omitempty"`
+	// Its task gets no further attempt in this round.
+	Last          bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -307,11 +317,11 @@ func (x *AttemptRecord) GetRound() int32 {
 	return 0
 }
 
-func (x *AttemptRecord) GetInputs() map[string]string {
+func (x *AttemptRecord) GetLost() bool {
 	if x != nil {
-		return x.Inputs
+		return x.Lost
 	}
-	return nil
+	return false
 }
 
 func (x *AttemptRecord) GetGangPort() int32 {
@@ -321,9 +331,9 @@ func (x *AttemptRecord) GetGangPort() int32 {
 	return 0
 }
 
-func (x *AttemptRecord) GetCharged() bool {
+func (x *AttemptRecord) GetLast() bool {
 	if x != nil {
-		return x.Charged
+		return x.Last
 	}
 	return false
 }
@@ -544,7 +554,7 @@ var File_api_v1_records_proto protoreflect.FileDescriptor
 
 const file_api_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x14api/v1/records.proto\x12\tbobbin.v1\x1a\x12api/v1/agent.proto\x1a\x14api/v1/cluster.proto\x1a\x10api/v1/job.proto\"\xb3\x01\n" +
+	"\x14api/v1/records.proto\x12\tbobbin.v1\x1a\x12api/v1/agent.proto\x1a\x14api/v1/cluster.proto\x1a\x10api/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb3\x01\n" +
 	"\x0fContainerRecord\x125\n" +
 	"\n" +
 	"assignment\x18\x01 \x01(\v2\x15.bobbin.v1.AssignmentR\n" +
@@ -555,24 +565,22 @@ const file_api_v1_records_proto_rawDesc = "" +
 	"\x11ApplicationRecord\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\tR\x03job\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x1b\n" +
-	"\tjob_token\x18\x03 \x01(\tR\bjobToken\"\xe7\x01\n" +
+	"\tjob_token\x18\x03 \x01(\tR\bjobToken\"\xbc\x02\n" +
 	"\tJobRecord\x12 \n" +
 	"\x03job\x18\x01 \x01(\v2\x0e.bobbin.v1.JobR\x03job\x12#\n" +
 	"\x04user\x18\x02 \x01(\v2\x0f.bobbin.v1.UserR\x04user\x12\x10\n" +
-	"\x03key\x18\x03 \x01(\tR\x03key\x12\x14\n" +
-	"\x05nodes\x18\x04 \x03(\tR\x05nodes\x12\x14\n" +
+	"\x03key\x18\x03 \x01(\tR\x03key\x127\n" +
+	"\vcredentials\x18\x04 \x03(\v2\x15.bobbin.v1.CredentialR\vcredentials\x12\x14\n" +
 	"\x05round\x18\x05 \x01(\x05R\x05round\x12.\n" +
 	"\averdict\x18\x06 \x01(\x0e2\x14.bobbin.v1.Job.StateR\averdict\x12%\n" +
-	"\x0ereleased_tasks\x18\a \x03(\tR\rreleasedTasks\"\x83\x02\n" +
+	"\x0ereleased_tasks\x18\a \x03(\tR\rreleasedTasks\x120\n" +
+	"\x05since\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"\x98\x01\n" +
 	"\rAttemptRecord\x12,\n" +
 	"\aattempt\x18\x01 \x01(\v2\x12.bobbin.v1.AttemptR\aattempt\x12\x14\n" +
-	"\x05round\x18\x02 \x01(\x05R\x05round\x12<\n" +
-	"\x06inputs\x18\x03 \x03(\v2$.bobbin.v1.AttemptRecord.InputsEntryR\x06inputs\x12\x1b\n" +
-	"\tgang_port\x18\x04 \x01(\x05R\bgangPort\x12\x18\n" +
-	"\acharged\x18\x05 \x01(\bR\acharged\x1a9\n" +
-	"\vInputsEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"C\n" +
+	"\x05round\x18\x02 \x01(\x05R\x05round\x12\x12\n" +
+	"\x04lost\x18\x03 \x01(\bR\x04lost\x12\x1b\n" +
+	"\tgang_port\x18\x04 \x01(\x05R\bgangPort\x12\x12\n" +
+	"\x04last\x18\x05 \x01(\bR\x04last\"C\n" +
 	"\tPinRecord\x12 \n" +
 	"\x03pin\x18\x01 \x01(\v2\x0e.bobbin.v1.PinR\x03pin\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"H\n" +
@@ -602,44 +610,45 @@ func file_api_v1_records_proto_rawDescGZIP() []byte {
 	return file_api_v1_records_proto_rawDescData
 }
 
-var file_api_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_api_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_api_v1_records_proto_goTypes = []any{
-	(*ContainerRecord)(nil),   // 0: bobbin.v1.ContainerRecord
-	(*ApplicationRecord)(nil), // 1: bobbin.v1.ApplicationRecord
-	(*JobRecord)(nil),         // 2: bobbin.v1.JobRecord
-	(*AttemptRecord)(nil),     // 3: bobbin.v1.AttemptRecord
-	(*PinRecord)(nil),         // 4: bobbin.v1.PinRecord
-	(*NodeRecord)(nil),        // 5: bobbin.v1.NodeRecord
-	(*UserRecord)(nil),        // 6: bobbin.v1.UserRecord
-	(*CredentialRecord)(nil),  // 7: bobbin.v1.CredentialRecord
-	nil,                       // 8: bobbin.v1.AttemptRecord.InputsEntry
-	(*Assignment)(nil),        // 9: bobbin.v1.Assignment
-	(*ResourceStatus)(nil),    // 10: bobbin.v1.ResourceStatus
-	(*Job)(nil),               // 11: bobbin.v1.Job
-	(*User)(nil),              // 12: bobbin.v1.User
-	(Job_State)(0),            // 13: bobbin.v1.Job.State
-	(*Attempt)(nil),           // 14: bobbin.v1.Attempt
-	(*Pin)(nil),               // 15: bobbin.v1.Pin
-	(*Hello)(nil),             // 16: bobbin.v1.Hello
-	(*Credential)(nil),        // 17: bobbin.v1.Credential
+	(*ContainerRecord)(nil),       // 0: bobbin.v1.ContainerRecord
+	(*ApplicationRecord)(nil),     // 1: bobbin.v1.ApplicationRecord
+	(*JobRecord)(nil),             // 2: bobbin.v1.JobRecord
+	(*AttemptRecord)(nil),         // 3: bobbin.v1.AttemptRecord
+	(*PinRecord)(nil),             // 4: bobbin.v1.PinRecord
+	(*NodeRecord)(nil),            // 5: bobbin.v1.NodeRecord
+	(*UserRecord)(nil),            // 6: bobbin.v1.UserRecord
+	(*CredentialRecord)(nil),      // 7: bobbin.v1.CredentialRecord
+	(*Assignment)(nil),            // 8: bobbin.v1.Assignment
+	(*ResourceStatus)(nil),        // 9: bobbin.v1.ResourceStatus
+	(*Job)(nil),                   // 10: bobbin.v1.Job
+	(*User)(nil),                  // 11: bobbin.v1.User
+	(*Credential)(nil),            // 12: bobbin.v1.Credential
+	(Job_State)(0),                // 13: bobbin.v1.Job.State
+	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(*Attempt)(nil),               // 15: bobbin.v1.Attempt
+	(*Pin)(nil),                   // 16: bobbin.v1.Pin
+	(*Hello)(nil),                 // 17: bobbin.v1.Hello
 }
 var file_api_v1_records_proto_depIdxs = []int32{
-	9,  // 0: bobbin.v1.ContainerRecord.assignment:type_name -> bobbin.v1.Assignment
-	10, // 1: bobbin.v1.ContainerRecord.resources:type_name -> bobbin.v1.ResourceStatus
-	11, // 2: bobbin.v1.JobRecord.job:type_name -> bobbin.v1.Job
-	12, // 3: bobbin.v1.JobRecord.user:type_name -> bobbin.v1.User
-	13, // 4: bobbin.v1.JobRecord.verdict:type_name -> bobbin.v1.Job.State
-	14, // 5: bobbin.v1.AttemptRecord.attempt:type_name -> bobbin.v1.Attempt
-	8,  // 6: bobbin.v1.AttemptRecord.inputs:type_name -> bobbin.v1.AttemptRecord.InputsEntry
-	15, // 7: bobbin.v1.PinRecord.pin:type_name -> bobbin.v1.Pin
-	16, // 8: bobbin.v1.NodeRecord.hello:type_name -> bobbin.v1.Hello
-	12, // 9: bobbin.v1.UserRecord.user:type_name -> bobbin.v1.User
-	17, // 10: bobbin.v1.CredentialRecord.credential:type_name -> bobbin.v1.Credential
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	8,  // 0: bobbin.v1.ContainerRecord.assignment:type_name -> bobbin.v1.Assignment
+	9,  // 1: bobbin.v1.ContainerRecord.resources:type_name -> bobbin.v1.ResourceStatus
+	10, // 2: bobbin.v1.JobRecord.job:type_name -> bobbin.v1.Job
+	11, // 3: bobbin.v1.JobRecord.user:type_name -> bobbin.v1.User
+	12, // 4: bobbin.v1.JobRecord.credentials:type_name -> bobbin.v1.Credential
+	13, // 5: bobbin.v1.JobRecord.verdict:type_name -> bobbin.v1.Job.State
+	14, // 6: bobbin.v1.JobRecord.since:type_name -> google.protobuf.Timestamp
+	15, // 7: bobbin.v1.AttemptRecord.attempt:type_name -> bobbin.v1.Attempt
+	16, // 8: bobbin.v1.PinRecord.pin:type_name -> bobbin.v1.Pin
+	17, // 9: bobbin.v1.NodeRecord.hello:type_name -> bobbin.v1.Hello
+	11, // 10: bobbin.v1.UserRecord.user:type_name -> bobbin.v1.User
+	12, // 11: bobbin.v1.CredentialRecord.credential:type_name -> bobbin.v1.Credential
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_records_proto_init() }
@@ -656,7 +665,7 @@ func file_api_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_records_proto_rawDesc), len(file_api_v1_records_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -191,7 +191,7 @@ func (m *manager) HasBlob(_ context.Context, request *v1.HasBlobRequest) (*v1.Ha
 }
 
 func (m *manager) WriteBlob(_ context.Context, s v1connect.BlobServiceWriteBlobServerStream) (*v1.WriteBlobResponse, error) {
-	data, err := io.ReadAll(plainEOF{client.ReceiveChunks(s.Receive)})
+	data, err := io.ReadAll(client.ReceiveChunks(s.Receive))
 	return &v1.WriteBlobResponse{Blob: m.store(data)}, err
 }
 

@@ -139,7 +139,7 @@ func (a *app) download(ctx context.Context, job string, blob *v1.Blob, target st
 	}
 	defer body.Close()
 	hash := sha256.New()
-	hashed := io.TeeReader(plainEOF{body}, hash)
+	hashed := io.TeeReader(body, hash)
 	if _, err := unpack.Tar(ctx, hashed, target, unpack.Options{Access: unpack.Plain}); err != nil {
 		return err
 	}

@@ -96,17 +96,6 @@ func receive[M any](s stream[M], handle func(M) error) error {
 	}
 }
 
-// plainEOF unwraps the io.EOF with which Connect ends a stream, since readers compare it with ==.
-type plainEOF struct{ io.Reader }
-
-func (r plainEOF) Read(p []byte) (int, error) {
-	n, err := r.Reader.Read(p)
-	if errors.Is(err, io.EOF) {
-		err = io.EOF
-	}
-	return n, err
-}
-
 // eachPage fetches pages until fetch returns no token.
 func eachPage(fetch func(token string) (next string, err error)) error {
 	for token := ""; ; {

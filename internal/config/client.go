@@ -16,10 +16,20 @@ import (
 // ErrNoCluster is what LoadClient wraps when there is no file.
 var ErrNoCluster = errors.New("no cluster is configured")
 
-// ClientPath returns the file that BOBBIN_CONFIG names, or else the one in the user's configuration directory.
+// DevClientPath is where `bobbin dev` puts its configuration while it runs, so that it overwrites nobody's.
+// It depends only on the home directory, since sudo hides the rest of the user's environment.
+func DevClientPath(home string) string { return filepath.Join(home, ".config", "bobbin", "dev.yaml") }
+
+// ClientPath returns the file that BOBBIN_CONFIG names, or else that of a running `bobbin dev`,
+// or else the one in the user's configuration directory.
 func ClientPath() (string, error) {
 	if path := os.Getenv("BOBBIN_CONFIG"); path != "" {
 		return path, nil
+	}
+	if home, err := os.UserHomeDir(); err == nil {
+		if _, err := os.Stat(DevClientPath(home)); err == nil {
+			return DevClientPath(home), nil
+		}
 	}
 	dir, err := os.UserConfigDir()
 	if err != nil {

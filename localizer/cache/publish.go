@@ -23,7 +23,7 @@ func (d *Dir) stagingOf(entry localizer.Entry) string { return filepath.Join(d.S
 func (d *Dir) Fill(entry localizer.Entry, uid uint32, fetch func(staging string) (*localizer.Content, error)) (localizer.Content, error) {
 	staging := d.stagingOf(entry)
 	// What cannot be removed now is removed at the next start.
-	defer os.RemoveAll(staging) //nolint:errcheck // see above
+	defer os.RemoveAll(staging)
 
 	if err := errors.Join(os.Mkdir(staging, 0o700), os.Chmod(staging, 0o700), os.Lchown(staging, int(uid), int(uid))); err != nil {
 		return localizer.Content{}, diskError(err)

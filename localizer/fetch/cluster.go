@@ -201,13 +201,10 @@ func (c *call) receive() (*v1.Chunk, error) {
 	c.timer.Reset(c.stall)
 	defer c.timer.Stop()
 	chunk, err := c.chunks.Receive()
-	// Connect marks a stream's proper end, and only that, with an error that wraps io.EOF.
-	if errors.Is(err, io.EOF) {
-		return nil, io.EOF
-	} else if err != nil {
-		return nil, c.explain(err)
+	if err != nil && !errors.Is(err, io.EOF) {
+		err = c.explain(err)
 	}
-	return chunk, nil
+	return chunk, err
 }
 
 func (c *call) explain(err error) error {

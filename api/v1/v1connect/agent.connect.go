@@ -48,7 +48,7 @@ var (
 	})
 	agentServiceAnswerSpec = sync.OnceValue(func() connect.Spec {
 		return connect.Spec{
-			StreamType: connect.StreamTypeClient,
+			StreamType: connect.StreamTypeBidi,
 			Schema:     v1.File_api_v1_agent_proto.Services().ByName("AgentService").Methods().ByName("Answer"),
 			Procedure:  AgentServiceAnswerProcedure,
 		}
@@ -67,6 +67,7 @@ type AgentServiceClient interface {
 	// The one stream of a node. It starts with Hello.
 	Connect(context.Context) (AgentServiceConnectClientStream, error)
 	// Carries the reply to a Call, so that bulk data stays off the node's stream.
+	// The manager sends nothing, but ends the stream when its caller leaves.
 	Answer(context.Context) (AgentServiceAnswerClientStream, error)
 	GetCredential(context.Context, *v1.GetCredentialRequest) (*v1.GetCredentialResponse, error)
 }
@@ -129,12 +130,13 @@ func (s AgentServiceAnswerClientStream) Send(req *v1.AnswerRequest) error {
 	return s.stream.Send(req)
 }
 
-// CloseAndReceive closes the request side of the stream and returns the single response message. It
-// reads the stream to completion to release its resources.
-func (s AgentServiceAnswerClientStream) CloseAndReceive() (*v1.AnswerResponse, error) {
-	if err := s.stream.CloseSend(); err != nil {
-		return nil, err
-	}
+// CloseSend closes the request side of the stream.
+func (s AgentServiceAnswerClientStream) CloseSend() error {
+	return s.stream.CloseSend()
+}
+
+// Receive returns the next response message from the server.
+func (s AgentServiceAnswerClientStream) Receive() (*v1.AnswerResponse, error) {
 	var res v1.AnswerResponse
 	if err := s.stream.Receive(&res); err != nil {
 		return nil, err
@@ -142,12 +144,19 @@ func (s AgentServiceAnswerClientStream) CloseAndReceive() (*v1.AnswerResponse, e
 	return &res, nil
 }
 
+// Close releases the stream's resources. It is idempotent and is typically deferred to clean up a
+// stream abandoned before io.EOF.
+func (s AgentServiceAnswerClientStream) Close() error {
+	return s.stream.Close()
+}
+
 // AgentServiceHandler is an implementation of the bobbin.v1.AgentService service.
 type AgentServiceHandler interface {
 	// The one stream of a node. It starts with Hello.
 	Connect(context.Context, AgentServiceConnectServerStream) error
 	// Carries the reply to a Call, so that bulk data stays off the node's stream.
-	Answer(context.Context, AgentServiceAnswerServerStream) (*v1.AnswerResponse, error)
+	// The manager sends nothing, but ends the stream when its caller leaves.
+	Answer(context.Context, AgentServiceAnswerServerStream) error
 	GetCredential(context.Context, *v1.GetCredentialRequest) (*v1.GetCredentialResponse, error)
 }
 
@@ -199,6 +208,16 @@ func (s AgentServiceAnswerServerStream) Receive() (*v1.AnswerRequest, error) {
 	return &req, nil
 }
 
+// SendHeaders flushes the response headers without a message. The first Send does this implicitly.
+func (s AgentServiceAnswerServerStream) SendHeaders() error {
+	return s.stream.SendHeaders()
+}
+
+// Send sends a response message to the client.
+func (s AgentServiceAnswerServerStream) Send(res *v1.AnswerResponse) error {
+	return s.stream.Send(res)
+}
+
 // UnimplementedAgentServiceHandler returns CodeUnimplemented from all methods.
 type UnimplementedAgentServiceHandler struct{}
 
@@ -206,8 +225,8 @@ func (UnimplementedAgentServiceHandler) Connect(context.Context, AgentServiceCon
 	return connect.NewError(connect.CodeUnimplemented, "bobbin.v1.AgentService.Connect is not implemented")
 }
 
-func (UnimplementedAgentServiceHandler) Answer(context.Context, AgentServiceAnswerServerStream) (*v1.AnswerResponse, error) {
-	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.AgentService.Answer is not implemented")
+func (UnimplementedAgentServiceHandler) Answer(context.Context, AgentServiceAnswerServerStream) error {
+	return connect.NewError(connect.CodeUnimplemented, "bobbin.v1.AgentService.Answer is not implemented")
 }
 
 func (UnimplementedAgentServiceHandler) GetCredential(context.Context, *v1.GetCredentialRequest) (*v1.GetCredentialResponse, error) {
@@ -249,11 +268,7 @@ func (h agentServiceHandler) connect(ctx context.Context, _ connect.Spec, stream
 }
 
 func (h agentServiceHandler) answer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
-	res, err := h.svc.Answer(ctx, AgentServiceAnswerServerStream{stream: stream})
-	if err != nil {
-		return err
-	}
-	return stream.Send(res)
+	return h.svc.Answer(ctx, AgentServiceAnswerServerStream{stream: stream})
 }
 
 func (h agentServiceHandler) getCredential(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {

@@ -1,0 +1,63 @@
+// Package serve runs the HTTP servers of both daemons. It stores nothing.
+package serve
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
+
+	"github.com/bobbin-run/bobbin/api/client"
+)
+
+// Connect serves RPCs over TLS until ctx ends.
+func Connect(ctx context.Context, listener net.Listener, certificate tls.Certificate, rpc *connect.Server) error {
+	mux := http.NewServeMux()
+	connecthttp.Mount(mux, rpc, client.Options()...)
+	return HTTP(ctx, tls.NewListener(listener, &tls.Config{
+		MinVersion:   tls.VersionTLS12,
+		Certificates: []tls.Certificate{certificate},
+		NextProtos:   []string{"h2", "http/1.1"},
+	}), mux)
+}
+
+// HTTP serves until ctx ends. Calls are then broken off: clients resume them.
+func HTTP(ctx context.Context, listener net.Listener, handler http.Handler) error {
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetHTTP2(true)
+	protocols.SetUnencryptedHTTP2(true)
+	server := &http.Server{
+		Handler:           handler,
+		Protocols:         &protocols,
+		HTTP2:             client.HTTP2(),
+		ReadHeaderTimeout: 30 * time.Second,
+		IdleTimeout:       5 * time.Minute,
+		ErrorLog:          slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
+	}
+	defer context.AfterFunc(ctx, func() { server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+// Token returns the bearer token of the call that ctx belongs to.
+func Token(ctx context.Context) string {
+	info, ok := connect.CallInfoForServerContext(ctx)
+	if !ok {
+		return ""
+	}
+	scheme, token, _ := strings.Cut(info.RequestHeader().Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		return ""
+	}
+	return strings.TrimSpace(token)
+}

@@ -1,0 +1,158 @@
+package nodemanager
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path/filepath"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	"github.com/bobbin-run/bobbin/api/failure"
+	"github.com/bobbin-run/bobbin/api/id"
+	"github.com/bobbin-run/bobbin/api/tree"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/container"
+	"github.com/bobbin-run/bobbin/container/containerd"
+	"github.com/bobbin-run/bobbin/nodemanager/outputs"
+)
+
+// maxInline is how much of an attempt's logs and output travels with its report.
+const maxInline = 1 << 20
+
+// committer turns what a container left into its result. It can be repeated after a crash.
+type committer struct {
+	runtime *containerd.Runtime
+	manager *client.Client
+	kept    outputs.Store
+}
+
+// commit gives up on the output once alive ends, but not on the logs.
+func (c committer) commit(ctx, alive context.Context, o container.Commit) *v1.Report {
+	a := o.Assignment
+	result := &result{c.manager, a.Job, &v1.Report{Attempt: a.Attempt}, maxInline}
+	report := result.report
+	var stdoutErr, stderrErr, outputErr error
+	report.Stdout, stdoutErr = c.saveLog(ctx, result, v1.Stream_STDOUT)
+	report.Stderr, stderrErr = c.saveLog(ctx, result, v1.Stream_STDERR)
+	if a.KeepOutput || a.UploadOutput {
+		ctx, cancel := either(ctx, alive)
+		defer cancel()
+		if outputErr = alive.Err(); outputErr == nil {
+			report.Output, outputErr = c.saveOutput(ctx, result, a, o.Failure == nil)
+		}
+	}
+	report.Failure = cmp.Or(o.Failure, failure.From(cmp.Or(stdoutErr, stderrErr, outputErr), v1.Failure_NODE_FAULT))
+	return report
+}
+
+func (c committer) saveLog(ctx context.Context, result *result, stream v1.Stream) (*v1.Log, error) {
+	log := &v1.Log{}
+	blob, err := result.attach(ctx, func(w io.Writer) error {
+		file, _, cutStart, cutEnd, err := c.runtime.OpenLog(result.report.Attempt, stream)
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		defer file.Close()
+		log.CutStart, log.CutEnd = cutStart, cutEnd
+		_, err = io.Copy(w, file)
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("cannot save the log: %w", err)
+	}
+	if log.Blob = blob; blob == nil {
+		return nil, nil
+	}
+	return log, nil
+}
+
+// saveOutput uploads a failed attempt's output too: it may hold a test report.
+func (c committer) saveOutput(ctx context.Context, result *result, a *v1.Assignment, succeeded bool) (output *v1.Output, err error) {
+	attempt, _ := id.ParseAttempt(a.Attempt)
+	out := filepath.Join(c.runtime.TaskDir(a.Attempt), "out")
+	output = &v1.Output{}
+	if a.KeepOutput && succeeded {
+		if out, err = c.kept.Take(attempt, c.runtime.TaskDir(a.Attempt)); err != nil {
+			return nil, err
+		}
+		if output, err = c.kept.Commit(attempt, a.Partitions); err != nil || !a.UploadOutput {
+			return output, err
+		}
+	}
+	if present, err := outputs.Present(out); err != nil || !present {
+		return output, err
+	}
+	output.Blob, err = result.attach(ctx, func(w io.Writer) error {
+		summary, err := tree.Pack(w, out)
+		output.Digest, output.Bytes = cmp.Or(output.Digest, summary.Digest), summary.Bytes
+		if err != nil {
+			return failure.Errorf(v1.Failure_BAD_OUTPUT, "cannot read the output: %v", err)
+		}
+		return nil
+	})
+	return output, err
+}
+
+// result is a report that is being filled.
+type result struct {
+	manager    *client.Client
+	job        string
+	report     *v1.Report
+	inlineRoom int
+}
+
+// attach sends what produce writes with the report if it is small, and otherwise uploads it.
+// It returns nil for no bytes.
+func (r *result) attach(ctx context.Context, produce func(io.Writer) error) (blob *v1.Blob, err error) {
+	var small bytes.Buffer
+	overflowed := false
+	err = produce(writerFunc(func(p []byte) (int, error) {
+		if overflowed = overflowed || small.Len()+len(p) > r.inlineRoom; overflowed {
+			return 0, io.ErrShortWrite
+		}
+		return small.Write(p)
+	}))
+	if overflowed {
+		return r.upload(ctx, produce)
+	}
+	if err != nil || small.Len() == 0 {
+		return nil, err
+	}
+	r.inlineRoom -= small.Len()
+	r.report.InlineBlobs = append(r.report.InlineBlobs, small.Bytes())
+	sum := sha256.Sum256(small.Bytes())
+	return &v1.Blob{Sha256: hex.EncodeToString(sum[:]), Size: int64(small.Len())}, nil
+}
+
+// upload waits for a manager that is away.
+func (r *result) upload(ctx context.Context, produce func(io.Writer) error) (blob *v1.Blob, err error) {
+	err = persist(ctx, "upload a result of "+r.report.Attempt, func() error {
+		var produceErr, sendErr error
+		blob, err = r.manager.WriteBlob(ctx, r.job, func(w io.Writer) error {
+			produceErr = produce(writerFunc(func(p []byte) (n int, err error) {
+				n, sendErr = w.Write(p)
+				return n, sendErr
+			}))
+			return cmp.Or(sendErr, produceErr)
+		})
+		if client.Refused(err) || produceErr != nil && sendErr == nil {
+			return backoff.Permanent(err)
+		}
+		return err
+	})
+	return blob, err
+}
+
+type writerFunc func([]byte) (int, error)
+
+func (f writerFunc) Write(p []byte) (int, error) { return f(p) }

@@ -1,0 +1,180 @@
+package nodemanager
+
+import (
+	"errors"
+	"io/fs"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/bobbin-run/bobbin/container/containerd"
+	"github.com/bobbin-run/bobbin/localizer"
+	"github.com/bobbin-run/bobbin/localizer/cache"
+	"github.com/bobbin-run/bobbin/nodemanager/app"
+	"github.com/bobbin-run/bobbin/nodemanager/outputs"
+	"github.com/bobbin-run/bobbin/statemachine"
+)
+
+const measureInterval = 2 * time.Second
+
+// disks performs the localizer's effects on the cache directories.
+type disks struct {
+	effects
+	dirs    map[string]*cache.Dir
+	runtime *containerd.Runtime
+	outputs outputs.Store
+	// ordered are the changes that must not overtake each other.
+	ordered *statemachine.Queue[func()]
+	// measuring keeps an older measurement from being posted after a newer one.
+	measuring sync.Mutex
+	// unopened are the directories that were broken at the start, with the cause.
+	unopened map[string]error
+}
+
+func newDisks(e effects, paths []string, runtime *containerd.Runtime, kept outputs.Store) *disks {
+	d := &disks{
+		effects: e, dirs: map[string]*cache.Dir{}, runtime: runtime, outputs: kept,
+		ordered: statemachine.NewQueue[func()](), unopened: map[string]error{},
+	}
+	for _, path := range paths {
+		d.dirs[path] = &cache.Dir{Path: path}
+	}
+	return d
+}
+
+// open fails for a wrong setting. A broken disk only takes its directory out of use.
+func (d *disks) open() (entries []localizer.Entry, err error) {
+	for path, dir := range d.dirs {
+		found, err := dir.Open()
+		switch {
+		case errors.Is(err, cache.ErrInUse), errors.Is(err, cache.ErrForeign), errors.Is(err, cache.ErrNewer):
+			return nil, err
+		case err != nil:
+			slog.Error("a cache directory is out of use until the agent restarts", "dir", path, "cause", err)
+			d.unopened[path] = err
+		default:
+			entries = append(entries, found...)
+			d.work.Go(func() { logFault("empty the trash", dir.EmptyTrash()) })
+		}
+	}
+	return entries, nil
+}
+
+// stagings are the directories that a worker may write in.
+func (d *disks) stagings() (paths []string) {
+	for path, dir := range d.dirs {
+		if d.unopened[path] == nil && dir.Measure().Problem == "" {
+			paths = append(paths, dir.Staging())
+		}
+	}
+	return paths
+}
+
+func (d *disks) run() {
+	d.work.Go(func() { every(d.ctx, measureInterval, d.measureAll) })
+	_ = d.ordered.Drain(d.ctx, func(change func()) error { // ends only with the agent
+		change()
+		return nil
+	})
+	for _, change := range d.ordered.Take() {
+		change()
+	}
+}
+
+func (d *disks) measureAll() {
+	for path := range d.dirs {
+		d.measure(path)
+	}
+}
+
+func (d *disks) measure(path string) {
+	d.measuring.Lock()
+	defer d.measuring.Unlock()
+	if err := d.unopened[path]; err != nil {
+		d.post(localizer.Measured{Dir: path, Problem: err.Error()})
+	} else {
+		d.post(d.dirs[path].Measure())
+	}
+}
+
+func (d *disks) perform(output localizer.Output) {
+	switch o := output.(type) {
+	case localizer.Inspect:
+		d.work.Go(func() { d.report(o.Entry, errors.Join(cache.Inspect(o.Entry), d.missingImage(o.Entry))) })
+	case localizer.Save:
+		d.ordered.Push(func() {
+			if err := cache.Save(o.Entry); !errors.Is(err, fs.ErrNotExist) {
+				logFault("save meta.json", err)
+			}
+		})
+	case localizer.Remove:
+		d.ordered.Push(func() { d.remove(o.Entry) })
+	case localizer.RemoveJob:
+		d.ordered.Push(func() { d.work.Go(func() { d.removeJob(o) }) })
+	case localizer.Flush:
+		// A flush cannot be interrupted, so the agent does not wait for it when it stops.
+		go func() {
+			flushed := localizer.Flushed{Dir: o.Dir, Entries: o.Entries}
+			if err := d.dirs[o.Dir].Flush(); err != nil {
+				logFault("flush the cache", err)
+				flushed.Entries = nil
+			}
+			d.post(flushed)
+		}()
+	}
+}
+
+// missingImage gives an image the benefit of the doubt while containerd does not answer.
+func (d *disks) missingImage(entry localizer.Entry) error {
+	if entry.IsImage() {
+		if present, err := d.runtime.HasImage(d.ctx, entry.ID); err == nil && !present {
+			return errors.New("its image is no longer in containerd")
+		}
+	}
+	return nil
+}
+
+func (d *disks) report(entry localizer.Entry, damage error) {
+	if damage != nil {
+		slog.Warn("a cache entry is damaged, and is taken out of use", "entry", entry.Path(), "cause", damage)
+	}
+	d.post(localizer.Inspected{Entry: entry.ID, Intact: damage == nil})
+}
+
+func (d *disks) remove(entry localizer.Entry) {
+	free, err := d.dirs[entry.Dir].Remove(entry)
+	logFault("remove a cache entry", err)
+	d.work.Go(func() {
+		logFault("empty the trash", free())
+		if entry.IsImage() {
+			_ = persist(d.ctx, "remove an image", func() error { return d.runtime.RemoveImage(d.ctx, entry.ID) })
+		}
+		d.measure(entry.Dir)
+		d.post(localizer.Removed{Dir: entry.Dir, Bytes: entry.DiskBytes})
+	})
+}
+
+// removeJob confirms even after a fault: a broken disk must not keep a job from ending.
+func (d *disks) removeJob(o localizer.RemoveJob) {
+	for _, dir := range d.dirs {
+		logFault("remove a job's cache directory", dir.RemoveJob(o.Scope))
+	}
+	logFault("remove a job's outputs", d.outputs.RemoveJob(o.Scope.Job))
+	d.post(app.FilesRemoved{Job: o.Scope.Job})
+}
+
+// awaitOrdered returns once the changes asked for so far are on the disks.
+func (d *disks) awaitOrdered() {
+	done := make(chan struct{})
+	d.ordered.Push(func() { close(done) })
+	select {
+	case <-done:
+	case <-d.ctx.Done():
+	}
+}
+
+func logFault(what string, err error) {
+	if err != nil {
+		slog.Error("cannot "+what, "cause", err)
+	}
+}

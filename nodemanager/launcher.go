@@ -1,0 +1,216 @@
+package nodemanager
+
+import (
+	"context"
+	"io"
+	"math"
+	"os"
+	"path"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/container"
+	"github.com/bobbin-run/bobbin/container/containerd"
+)
+
+const (
+	progressInterval = 500 * time.Millisecond
+	// Creating is bound by CPU: more at once only delays the first ones.
+	createsPerCPU = 4
+)
+
+// launcher performs the effects of the container machine.
+type launcher struct {
+	effects
+	runtime   *containerd.Runtime
+	workers   workers
+	committer committer
+	grace     time.Duration
+	apiDir    string
+	creating  *semaphore.Weighted
+	// lives is touched only by perform.
+	lives map[string]life
+}
+
+// life ends when its container is killed.
+type life struct {
+	ctx  context.Context
+	kill context.CancelFunc
+}
+
+func newLauncher(e effects, config Config, r *containerd.Runtime, w workers, c committer) *launcher {
+	creating := semaphore.NewWeighted(int64(createsPerCPU * runtime.NumCPU()))
+	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), creating, map[string]life{}}
+}
+
+func (l *launcher) perform(output container.Output) {
+	switch o := output.(type) {
+	case container.Launch:
+		l.run(o.Assignment, func(alive context.Context) *v1.Failure { return l.launch(alive, o) })
+	case container.Watch:
+		l.run(o.Assignment, func(alive context.Context) *v1.Failure { return l.watch(alive, o.Assignment) })
+	case container.Stop:
+		l.lives[o.ID].kill()
+	case container.Commit:
+		alive := l.lives[o.Assignment.Attempt].ctx
+		l.work.Go(func() { l.tell(container.Committed{Result: l.committer.commit(l.ctx, alive, o)}) })
+	case container.Clean:
+		delete(l.lives, o.ID)
+		l.work.Go(func() {
+			_ = persist(l.ctx, "remove "+o.ID, func() error { return l.runtime.Remove(l.ctx, o.ID) }) // ends only with the agent
+			l.tell(container.Cleaned{ID: o.ID})
+		})
+	}
+}
+
+// tell drops the results of effects that the agent's stopping cut short.
+func (l *launcher) tell(e container.Event) {
+	if l.ctx.Err() == nil {
+		l.post(e)
+	}
+}
+
+func (l *launcher) run(a *v1.Assignment, untilExit func(alive context.Context) *v1.Failure) {
+	// The agent's stopping is no kill, so this does not descend from l.ctx.
+	alive, kill := context.WithCancel(context.Background())
+	l.lives[a.Attempt] = life{alive, kill}
+	l.work.Go(func() { l.tell(container.Exited{ID: a.Attempt, Failure: untilExit(alive)}) })
+}
+
+// either ends with the first of two contexts.
+func either(a, b context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(a)
+	stop := context.AfterFunc(b, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
+func (l *launcher) launch(alive context.Context, o container.Launch) *v1.Failure {
+	a := o.Assignment
+	ctx, cancel := either(l.ctx, alive)
+	defer cancel()
+	if a.Publication != nil {
+		l.post(container.Alive{ID: a.Attempt})
+		return failure.From(l.workers.publish(ctx, a), v1.Failure_NODE_FAULT)
+	}
+	err := l.creating.Acquire(ctx, 1)
+	if err == nil {
+		// A kill waits for the creation: containerd would otherwise go on with it unseen.
+		err = l.runtime.Create(l.ctx, l.spec(o))
+		l.creating.Release(1)
+	}
+	if err == nil {
+		err = ctx.Err()
+	}
+	if err == nil {
+		err = l.runtime.Start(l.ctx, a.Attempt)
+	}
+	if err != nil {
+		f := failure.From(err, v1.Failure_NODE_FAULT)
+		f.Message = "cannot start the container: " + f.Message
+		return f
+	}
+	l.post(container.Alive{ID: a.Attempt})
+	return l.watch(alive, a)
+}
+
+func (l *launcher) spec(o container.Launch) containerd.Spec {
+	a := o.Assignment
+	spec := containerd.Spec{
+		ID: a.Attempt, Command: a.Command, Env: a.Env, Workdir: a.Workdir,
+		User: a.User.Name, UID: a.User.Uid, GID: a.User.Uid,
+		CPUMillis: a.Capacity.CpuMillis, Memory: a.Capacity.Memory, HostNetwork: a.Network == v1.StageSpec_HOST,
+	}
+	for i, resource := range a.Resources {
+		if resource.Type == v1.Resource_IMAGE {
+			spec.Image = o.Entries[i].ID
+		} else {
+			spec.Mounts = append(spec.Mounts, containerd.Mount{Source: o.Entries[i].Path, Target: path.Join("/task", resource.Name), Writable: resource.Writable})
+		}
+	}
+	if a.DriverToken != "" {
+		spec.Mounts = append(spec.Mounts, containerd.Mount{Source: l.apiDir, Target: apiDirInTask})
+		spec.Env = slices.Concat(spec.Env, []string{"BOBBIN_API_SOCKET=" + path.Join(apiDirInTask, apiSocketName), "BOBBIN_TOKEN=" + a.DriverToken})
+	}
+	return spec
+}
+
+func (l *launcher) watch(alive context.Context, a *v1.Assignment) *v1.Failure {
+	running, exited := context.WithCancel(l.ctx)
+	defer exited()
+	defer context.AfterFunc(alive, func() {
+		_ = persist(running, "kill "+a.Attempt, func() error { return l.runtime.Kill(running, a.Attempt, l.grace) }) // ends with the exit
+	})()
+	l.work.Go(func() { l.reportProgress(running, a) })
+	exit, err := l.runtime.Wait(running, a.Attempt)
+	if err != nil {
+		return failure.From(err, v1.Failure_NODE_FAULT)
+	}
+	return exit.Failure
+}
+
+func (l *launcher) reportProgress(running context.Context, a *v1.Assignment) {
+	type activity struct {
+		progress float64
+		logged   int64
+	}
+	var last activity
+	every(running, progressInterval, func() {
+		now := activity{progress: last.progress}
+		if progress, ok := readProgress(l.runtime.TaskDir(a.Attempt)); ok {
+			now.progress = progress
+		}
+		if a.ReportActivity {
+			now.logged = l.logEnd(running, a.Attempt, v1.Stream_STDOUT) + l.logEnd(running, a.Attempt, v1.Stream_STDERR)
+		}
+		if now != last {
+			last = now
+			l.post(container.Alive{ID: a.Attempt, Progress: now.progress})
+		}
+	})
+}
+
+func (l *launcher) logEnd(ctx context.Context, id string, stream v1.Stream) (end int64) {
+	// A log that cannot be read has not grown.
+	_ = l.runtime.ReadLog(ctx, id, stream, -1, false, func(_ []byte, next int64) error {
+		end = next
+		return nil
+	})
+	return end
+}
+
+// readProgress takes the last number in the file, which a task may have made a link, a pipe or endless.
+func readProgress(taskDir string) (float64, bool) {
+	root, err := os.OpenRoot(taskDir)
+	if err != nil {
+		return 0, false
+	}
+	defer root.Close()
+	file, err := root.OpenFile("progress", os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return 0, false
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() {
+		return 0, false
+	}
+	const window = 64
+	text, _ := io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-window), window)) // what was read is enough
+	words := strings.Fields(string(text))
+	if len(words) == 0 {
+		return 0, false
+	}
+	fraction, err := strconv.ParseFloat(words[len(words)-1], 64)
+	return min(max(fraction, 0), 1), err == nil && !math.IsNaN(fraction)
+}

@@ -1,0 +1,116 @@
+// Package link keeps an agent's one stream to the manager open. It stores nothing:
+// messages without a stream are dropped, since each new stream starts with all that the node has.
+package link
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"golang.org/x/sync/errgroup"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/api/v1/v1connect"
+	"github.com/bobbin-run/bobbin/statemachine"
+)
+
+// Link is the agent's end of the stream.
+type Link struct {
+	Manager v1connect.AgentServiceClient
+	// Opened asks for a session's greeting, which comes back through Greet.
+	Opened func(session int)
+	// Received takes each message of the manager.
+	Received func(*v1.ManagerMessage)
+
+	mutex   sync.Mutex
+	session int
+	greeted bool
+	outbox  *statemachine.Queue[*v1.AgentMessage]
+}
+
+// Greet starts a session's messages, unless that session is already over.
+func (l *Link) Greet(session int, hello *v1.Hello) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	if session == l.session {
+		l.greeted = true
+		l.outbox.Push(&v1.AgentMessage{Kind: &v1.AgentMessage_Hello{Hello: hello}})
+	}
+}
+
+// Send queues a message. It never blocks.
+func (l *Link) Send(message *v1.AgentMessage) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	if l.greeted {
+		l.outbox.Push(message)
+	}
+}
+
+func (l *Link) nextSession() (int, *statemachine.Queue[*v1.AgentMessage]) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	l.session++
+	l.greeted, l.outbox = false, statemachine.NewQueue[*v1.AgentMessage]()
+	return l.session, l.outbox
+}
+
+// Run connects again and again until ctx ends.
+func (l *Link) Run(ctx context.Context) {
+	pause := Backoff()
+	var lastProblem string
+	for {
+		session, outbox := l.nextSession()
+		err := l.stream(ctx, session, outbox, func() {
+			slog.Info("connected to the manager")
+			pause.Reset()
+			lastProblem = ""
+		})
+		if ctx.Err() == nil && err.Error() != lastProblem {
+			lastProblem = err.Error()
+			slog.Warn("no connection to the manager; trying on", "cause", lastProblem)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause.NextBackOff()):
+		}
+	}
+}
+
+// Backoff paces the retries of whatever waits for a daemon to come back.
+func Backoff() backoff.BackOff {
+	return &backoff.ExponentialBackOff{InitialInterval: 20 * time.Millisecond, Multiplier: 2, RandomizationFactor: 0.5, MaxInterval: 2 * time.Second}
+}
+
+func (l *Link) stream(ctx context.Context, session int, outbox *statemachine.Queue[*v1.AgentMessage], accepted func()) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		stream, err := l.Manager.Connect(ctx)
+		if err != nil {
+			return err
+		}
+		defer stream.Close()
+		l.Opened(session)
+		group.Go(func() error {
+			// Send returns EOF when the stream has ended, and leaves the cause to Receive.
+			if err := outbox.Drain(ctx, stream.Send); !errors.Is(err, io.EOF) {
+				return err
+			}
+			return nil
+		})
+		for once := sync.OnceFunc(accepted); ; {
+			message, err := stream.Receive()
+			if err != nil {
+				return err
+			}
+			once()
+			l.Received(message)
+		}
+	})
+	return group.Wait()
+}

@@ -1,0 +1,111 @@
+package nodemanager
+
+import (
+	"context"
+	"crypto/subtle"
+	"crypto/tls"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+
+	"connectrpc.com/connect/v2"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	"github.com/bobbin-run/bobbin/api/id"
+	"github.com/bobbin-run/bobbin/api/source"
+	"github.com/bobbin-run/bobbin/api/tree"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/api/v1/v1connect"
+	"github.com/bobbin-run/bobbin/internal/serve"
+	"github.com/bobbin-run/bobbin/localizer"
+	"github.com/bobbin-run/bobbin/localizer/cache"
+	"github.com/bobbin-run/bobbin/nodemanager/outputs"
+)
+
+// peerServer gives a job's other nodes its outputs and its versions of resources.
+type peerServer struct {
+	view view
+	kept outputs.Store
+}
+
+func servePeers(ctx context.Context, listener net.Listener, certificate tls.Certificate, v view, kept outputs.Store) error {
+	server := connect.NewServer()
+	v1connect.RegisterPeerServiceHandler(server, peerServer{v, kept})
+	return serve.Connect(ctx, listener, certificate, server)
+}
+
+func (p peerServer) authorize(ctx context.Context, job string) (*v1.ApplicationRecord, error) {
+	record, err := p.view.application(job)
+	if err != nil {
+		return nil, connect.NewError(connect.CodeUnavailable, err.Error())
+	}
+	if record.GetJobToken() == "" || subtle.ConstantTimeCompare([]byte(serve.Token(ctx)), []byte(record.JobToken)) != 1 {
+		return nil, connect.NewError(connect.CodePermissionDenied, "this node has no such job, or the token is not the job's")
+	}
+	return record, nil
+}
+
+func (p peerServer) ReadEntry(ctx context.Context, request *v1.ReadEntryRequest, stream v1connect.PeerServiceReadEntryServerStream) error {
+	job, err := p.authorize(ctx, request.Job)
+	if err != nil {
+		return err
+	}
+	missing := connect.NewError(connect.CodeNotFound, "this node no longer has that version")
+	entry, found, err := p.view.find(source.ScopeOf(request.Resource, job.User, job.Job), request.Resource, request.Digest)
+	if err != nil || !found || entry.IsImage() {
+		return missing
+	}
+	held := p.view.whileHolding(entry.ID, "a peer of "+job.Job, func() {
+		// Unpacked files cannot be checked against the source's digest, so they are checked here.
+		if cache.Verify(ctx, entry) != nil {
+			p.view.dispatcher.Post(localizer.Inspected{Entry: entry.ID, Intact: ctx.Err() != nil})
+			err = missing
+			return
+		}
+		err = sendTree(stream.Send, func(w *tree.Writer) error {
+			root, err := os.OpenRoot(entry.Path())
+			if err != nil {
+				return err
+			}
+			defer root.Close()
+			_, err = w.Add(root, "content", "content")
+			return err
+		})
+	})
+	if !held {
+		return missing
+	}
+	return err
+}
+
+func (p peerServer) ReadOutputs(ctx context.Context, request *v1.ReadOutputsRequest, stream v1connect.PeerServiceReadOutputsServerStream) error {
+	if _, err := p.authorize(ctx, request.Job); err != nil {
+		return err
+	}
+	return sendTree(stream.Send, func(w *tree.Writer) error {
+		for _, name := range request.Attempts {
+			attempt, ok := id.ParseAttempt(name)
+			if !ok || attempt.Task.Job.String() != request.Job {
+				return connect.Errorf(connect.CodeInvalidArgument, "%q is no attempt of %s", name, request.Job)
+			}
+			if err := p.kept.Pack(w, attempt, request.Partition); ctx.Err() != nil {
+				return ctx.Err()
+			} else if err != nil {
+				slog.Warn("an output is lost", "attempt", name, "cause", err)
+				return connect.NewError(connect.CodeDataLoss, name)
+			}
+		}
+		return nil
+	})
+}
+
+func sendTree(send func(*v1.Chunk) error, add func(*tree.Writer) error) error {
+	return client.SendChunks(func(data []byte) error { return send(&v1.Chunk{Data: data}) }, func(w io.Writer) error {
+		packer := tree.NewWriter(w)
+		if err := add(packer); err != nil {
+			return err
+		}
+		return packer.Close()
+	})
+}

@@ -1,0 +1,46 @@
+package nodemanager
+
+import (
+	"crypto/rand"
+
+	"github.com/bobbin-run/bobbin/api/source"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/localizer"
+	"github.com/bobbin-run/bobbin/nodemanager/route"
+	"github.com/bobbin-run/bobbin/statemachine"
+)
+
+// view is how the servers of an agent look at its core.
+type view struct {
+	dispatcher *statemachine.Dispatcher[route.Event, route.Output]
+	core       *route.Core
+}
+
+func (a *agent) view() view { return view{a.dispatcher, a.core} }
+
+func (v view) entries() (entries []localizer.Listed, err error) {
+	err = v.dispatcher.Query(func() { entries = v.core.Localizer.Entries() })
+	return entries, err
+}
+
+func (v view) application(job string) (record *v1.ApplicationRecord, err error) {
+	err = v.dispatcher.Query(func() { record = v.core.Applications.Record(job) })
+	return record, err
+}
+
+func (v view) find(scope source.Scope, resource *v1.Resource, digest string) (entry localizer.Entry, found bool, err error) {
+	err = v.dispatcher.Query(func() { entry, found = v.core.Localizer.Find(scope, resource, digest) })
+	return entry, found, err
+}
+
+// whileHolding runs read while an entry cannot be evicted. It reports whether the entry was still there.
+func (v view) whileHolding(entry, reader string, read func()) (held bool) {
+	holder := reader + " " + rand.Text()[:6]
+	v.dispatcher.Post(localizer.Hold{Holder: holder, Entries: []string{entry}})
+	defer v.dispatcher.Post(localizer.Release{Holder: holder})
+	if v.dispatcher.Query(func() { held = v.core.Localizer.Holds(holder) }) != nil || !held {
+		return false
+	}
+	read()
+	return true
+}
