@@ -1,0 +1,107 @@
+// Package blob keeps uploads, logs and outputs in a directory, by owner and digest.
+// A blob is durable once Write has returned, which is before any record names it.
+package blob
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"time"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/internal/atomicfile"
+)
+
+var digestForm = regexp.MustCompile(`^[0-9a-f]{64}$`)
+
+// Shelf is a user's uploads or, if Job is set, the results of one job, which go when it is deleted.
+type Shelf struct {
+	Owner, Job string
+}
+
+// Store is a directory of blobs: OWNER/uploads/DIGEST and OWNER/jobs/JOB/DIGEST.
+type Store struct {
+	dir string
+}
+
+// Open opens or creates a store, and drops what was half written.
+func Open(dir string) (*Store, error) {
+	s := &Store{dir}
+	if err := os.RemoveAll(s.partial()); err != nil {
+		return nil, err
+	}
+	return s, errors.Join(os.MkdirAll(s.partial(), 0o700), atomicfile.SyncDir(filepath.Dir(dir)))
+}
+
+// partial has a name that no user can have.
+func (s *Store) partial() string { return filepath.Join(s.dir, ".partial") }
+
+func (s *Store) path(shelf Shelf) string {
+	if shelf.Job == "" {
+		return filepath.Join(s.dir, shelf.Owner, "uploads")
+	}
+	return filepath.Join(s.dir, shelf.Owner, "jobs", shelf.Job)
+}
+
+// Write stores all of content.
+func (s *Store) Write(shelf Shelf, content io.Reader) (*v1.Blob, error) {
+	file, err := os.CreateTemp(s.partial(), "")
+	if err != nil {
+		return nil, err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	hash := sha256.New()
+	size, err := io.Copy(io.MultiWriter(file, hash), content)
+	if err != nil {
+		return nil, err
+	}
+	blob, dir := &v1.Blob{Sha256: hex.EncodeToString(hash.Sum(nil)), Size: size}, s.path(shelf)
+	if err := errors.Join(os.MkdirAll(dir, 0o700), file.Sync()); err != nil {
+		return nil, err
+	}
+	if err := os.Rename(file.Name(), filepath.Join(dir, blob.Sha256)); err != nil {
+		return nil, err
+	}
+	// Any of the directories may be new. Flushing one that is not costs little.
+	for ; len(dir) >= len(s.dir); dir = filepath.Dir(dir) {
+		if err := atomicfile.SyncDir(dir); err != nil {
+			return nil, err
+		}
+	}
+	return blob, nil
+}
+
+// Read opens a blob. The error is fs.ErrNotExist if the shelf does not have it.
+func (s *Store) Read(shelf Shelf, digest string) (*os.File, error) {
+	if !digestForm.MatchString(digest) {
+		return nil, fs.ErrNotExist
+	}
+	return os.Open(filepath.Join(s.path(shelf), digest))
+}
+
+// Keep reports whether a user has uploaded a blob, and if so keeps the next Sweep from removing it.
+func (s *Store) Keep(owner, digest string) bool {
+	now := time.Now()
+	return digestForm.MatchString(digest) && os.Chtimes(filepath.Join(s.path(Shelf{Owner: owner}), digest), now, now) == nil
+}
+
+// RemoveJob deletes a job's results.
+func (s *Store) RemoveJob(owner, job string) error { return os.RemoveAll(s.path(Shelf{owner, job})) }
+
+// Sweep deletes the uploads that no job names, unless they were written or kept after a time.
+func (s *Store) Sweep(before time.Time, named func(digest string) bool) error {
+	paths, err := fs.Glob(os.DirFS(s.dir), "*/uploads/*")
+	for _, path := range paths {
+		path = filepath.Join(s.dir, path)
+		if info, statErr := os.Stat(path); statErr == nil && info.ModTime().Before(before) && !named(info.Name()) {
+			err = errors.Join(err, os.Remove(path))
+		}
+	}
+	return err
+}

@@ -1,0 +1,116 @@
+package rm
+
+import (
+	"cmp"
+	"fmt"
+
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/bobbin-run/bobbin/api/id"
+	"github.com/bobbin-run/bobbin/api/jobfile"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/job"
+	"github.com/bobbin-run/bobbin/rm/refusal"
+	"github.com/bobbin-run/bobbin/statemachine"
+)
+
+func (c *Core) command(event Event) (reply Reply) {
+	switch e := event.(type) {
+	case Submit:
+		return c.submit(e)
+	case Retry:
+		return c.retry(e)
+	case Cancel:
+		return c.onJob(e.Job, func(j *job.Job) error {
+			if e.Attempt != "" {
+				return j.CancelAttempt(e.Attempt, e.By, e.Fail)
+			}
+			j.Cancel(e.By, e.Fail)
+			return nil
+		})
+	case Request:
+		var tasks []string
+		reply = c.onJob(e.Job, func(j *job.Job) (err error) {
+			tasks, err = j.Request(e.Stage)
+			return err
+		})
+		reply.Tasks = tasks
+		return reply
+	case Release:
+		return c.onJob(e.Job, func(j *job.Job) error { return j.Release(e.Tasks) })
+	case Renew:
+		return c.onJob(e.Job, (*job.Job).Renew)
+	case Close:
+		return c.onJob(e.Job, (*job.Job).Close)
+	}
+	panic(fmt.Sprintf("%T is no event of the manager", event))
+}
+
+func (c *Core) onJob(name string, act func(*job.Job) error) Reply {
+	j := c.byID[name]
+	if j == nil {
+		return Reply{}
+	}
+	if err := act(j); err != nil {
+		return Reply{Err: err}
+	}
+	c.unscheduled = true
+	c.drain(j)
+	return Reply{Job: j.View()}
+}
+
+func (c *Core) submit(e Submit) Reply {
+	user := e.Record.User.Name
+	e.Spec.Pool = cmp.Or(e.Spec.Pool, user)
+	if _, configured := c.config.Pools[e.Spec.Pool]; !configured && e.Spec.Pool != user {
+		return Reply{Err: refusal.Invalidf("there is no pool %q: leave `pool` out, or start the manager with --pool %s", e.Spec.Pool, e.Spec.Pool)}
+	}
+	if err := c.checkAdmission(e.Spec); err != nil {
+		return Reply{Err: err}
+	}
+	jobID := id.Job{Epoch: c.epoch, Number: c.lastJob + 1}
+	j := job.New(c.env, jobID, e.Record, e.Spec)
+	if e.DryRun {
+		view := j.View()
+		view.Id = ""
+		return Reply{Job: view}
+	}
+	c.lastJob++
+	c.emit(statemachine.Record{Key: CounterKey, Value: wrapperspb.Int64(int64(c.lastJob))})
+	c.admit(j)
+	return Reply{Job: j.View()}
+}
+
+func (c *Core) checkAdmission(spec *v1.JobSpec) error {
+	nodes := c.Nodes.Nodes()
+	for _, stage := range jobfile.Stages(spec) {
+		if err := job.CheckFits(nodes, stage); err != nil {
+			return err
+		}
+	}
+	if len(c.jobs) < c.config.MaxQueued {
+		return nil
+	}
+	queued := 0
+	for _, j := range c.jobs {
+		if j.State() == v1.Job_PENDING {
+			queued++
+		}
+	}
+	if queued >= c.config.MaxQueued {
+		return refusal.Overloadedf("%d jobs are already queued: try again later, or raise the manager's --max-queued-jobs", queued)
+	}
+	return nil
+}
+
+func (c *Core) retry(e Retry) Reply {
+	if err := c.checkAdmission(e.Saved.Spec); err != nil {
+		return Reply{Err: err}
+	}
+	j := job.Restore(c.env, e.Saved)
+	if err := j.Retry(e.Credentials); err != nil {
+		return Reply{Err: err}
+	}
+	c.admit(j)
+	return Reply{Job: j.View()}
+}

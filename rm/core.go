@@ -1,0 +1,195 @@
+// Package rm is the manager's core: it joins the jobs, the nodes and the scheduler, by turning each one's
+// outputs into calls on another. It does no I/O. All that it acknowledges is among the records that it emits.
+package rm
+
+import (
+	"slices"
+	"time"
+
+	"github.com/bobbin-run/bobbin/api/id"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/job"
+	"github.com/bobbin-run/bobbin/rm/node"
+	"github.com/bobbin-run/bobbin/rm/scheduler"
+)
+
+// CounterKey is where the number of the last job is stored.
+const CounterKey = "counter/job"
+
+// Config is the manager's policy.
+type Config struct {
+	Pools         map[string]scheduler.Pool
+	MaxQueued     int
+	NodeLostAfter time.Duration
+	// Token returns the token of a job's workers, or of its driver.
+	Token func(job string, driver bool) string
+}
+
+// Saved is what a manager starts from.
+type Saved struct {
+	LastJob int
+	Nodes   []*v1.NodeRecord
+	// Jobs are those that have not ended, oldest first.
+	Jobs []job.Saved
+}
+
+// Core is the whole state of a manager.
+type Core struct {
+	// Nodes is exported for queries.
+	Nodes *node.Registry
+
+	config  Config
+	env     *job.Env
+	epoch   string
+	lastJob int
+	// jobs are those that have not ended, in the order in which they were submitted or retried.
+	jobs []*job.Job
+	byID map[string]*job.Job
+	// unscheduled is set when something has changed that may let a task start.
+	unscheduled bool
+	outputs     []Output
+}
+
+// New restores a manager. The first Step returns what follows from that.
+func New(now time.Time, config Config, saved Saved) *Core {
+	c := &Core{config: config, epoch: id.Epoch(now), lastJob: saved.LastJob, byID: map[string]*job.Job{}}
+	c.Nodes = node.New(now, config.NodeLostAfter, saved.Nodes)
+	c.env = &job.Env{Now: now, Machines: job.NewMachines(), Cluster: c.Nodes, Token: config.Token}
+	for _, savedJob := range saved.Jobs {
+		c.admit(job.Restore(c.env, savedJob))
+	}
+	return c
+}
+
+// Step handles one event.
+func (c *Core) Step(now time.Time, event Event) []Output {
+	c.env.Now = now
+	switch e := event.(type) {
+	case Tick:
+		c.tick()
+	case Settle:
+		c.schedule()
+	case FromNode:
+		c.fromNode(e.Session, e.Message)
+	case SessionEnded:
+		c.Nodes.Disconnect(e.Session)
+	default:
+		c.emit(c.command(e))
+	}
+	c.drainNodes()
+	outputs := c.outputs
+	c.outputs = nil
+	return outputs
+}
+
+// Job returns a job that has not ended, or nil. Callers only read it.
+func (c *Core) Job(name string) *job.Job { return c.byID[name] }
+
+func (c *Core) emit(output Output) { c.outputs = append(c.outputs, output) }
+
+func (c *Core) send(nodeName string, message *v1.ManagerMessage) {
+	if session := c.Nodes.Session(nodeName); session != 0 {
+		c.emit(ToNode{session, message})
+	}
+}
+
+func (c *Core) admit(j *job.Job) {
+	c.jobs, c.byID[j.ID().String()] = append(c.jobs, j), j
+	c.unscheduled = true
+	c.emit(Admitted{j.ID().String(), j.User()})
+	c.drain(j)
+}
+
+// drain routes a job's outputs, and lets the job leave memory once it has ended.
+func (c *Core) drain(j *job.Job) {
+	for _, output := range j.Drain() {
+		switch o := output.(type) {
+		case job.Send:
+			c.send(o.Node, o.Message)
+		case job.Claim:
+			c.Nodes.Claim(o.Node, o.Attempt, node.Claim{Size: o.Size, Standing: o.Driver})
+		case job.Vacate:
+			c.Nodes.Vacate(o.Node, o.Attempt)
+			c.unscheduled = true
+		case job.Unblocked:
+			c.unscheduled = true
+		default:
+			c.emit(o)
+		}
+	}
+	if j.State().Ended() {
+		c.jobs = slices.DeleteFunc(c.jobs, func(other *job.Job) bool { return other == j })
+		delete(c.byID, j.ID().String())
+		c.emit(Ended{j})
+	}
+}
+
+// eachJob drains each job after change.
+func (c *Core) eachJob(change func(*job.Job)) {
+	for _, j := range slices.Clone(c.jobs) {
+		change(j)
+		c.drain(j)
+	}
+}
+
+func (c *Core) drainNodes() {
+	for _, output := range c.Nodes.Drain() {
+		switch o := output.(type) {
+		case node.Lost:
+			c.eachJob(func(j *job.Job) { j.NodeLost(o.Node) })
+		case node.Changed:
+			c.unscheduled = true
+			c.emit(o)
+		default:
+			c.emit(o)
+		}
+	}
+}
+
+func (c *Core) tick() {
+	c.Nodes.Tick(c.env.Now)
+	c.drainNodes()
+	c.eachJob(func(j *job.Job) {
+		if j.Tick() {
+			c.unscheduled = true
+		}
+	})
+}
+
+func (c *Core) schedule() {
+	// An attempt that fails as it is assigned frees its room at once.
+	for c.unscheduled {
+		c.unscheduled = false
+		nodes := c.Nodes.Nodes()
+		jobs, bids, contenders := slices.Clone(c.jobs), []*job.Bid{}, []*scheduler.Job{}
+		mayDrive := driverGate(nodes)
+		for _, j := range jobs {
+			bid := j.Bid(mayDrive)
+			bids, contenders = append(bids, bid), append(contenders, &bid.Job)
+		}
+		scheduler.Schedule(nodes, c.config.Pools, contenders)
+		for i, j := range jobs {
+			if len(bids[i].Demands) > 0 {
+				j.Award(bids[i])
+				c.drain(j)
+			}
+		}
+	}
+}
+
+// driverGate keeps drivers from filling the cluster and then waiting for ever for their tasks.
+func driverGate(nodes []scheduler.Node) func(scheduler.Size) bool {
+	var total, drivers scheduler.Size
+	for _, n := range nodes {
+		if n.Away == "" {
+			total, drivers = total.Plus(n.Capacity), drivers.Plus(n.Standing)
+		}
+	}
+	return func(size scheduler.Size) bool {
+		if drivers != (scheduler.Size{}) && drivers.Plus(size).Share(total) > 0.5 {
+			return false
+		}
+		drivers = drivers.Plus(size)
+		return true
+	}
+}

@@ -1,0 +1,222 @@
+package job
+
+import (
+	"container/list"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	"github.com/bobbin-run/bobbin/api/jobfile"
+	"github.com/bobbin-run/bobbin/api/source"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/scheduler"
+)
+
+var priorities = map[v1.JobSpec_Priority]int{v1.JobSpec_VERY_LOW: -2, v1.JobSpec_LOW: -1, v1.JobSpec_HIGH: 1, v1.JobSpec_VERY_HIGH: 2}
+
+// Bid is what a job asks of one call of the scheduler.
+type Bid struct {
+	scheduler.Job
+	// stages has the stage of each demand.
+	stages []*stage
+}
+
+// Bid returns the job's demands. mayDrive says whether a driver of a size may start.
+func (j *Job) Bid(mayDrive func(scheduler.Size) bool) *Bid {
+	bid := &Bid{Job: scheduler.Job{
+		Pool: j.spec.Pool, Priority: priorities[j.spec.Priority], Used: j.used,
+		MaxCPUMillis: millis(j.spec.MaxCpus), Pack: j.spec.Placement == v1.JobSpec_PACK, Avoid: j.avoided(),
+	}}
+	add := func(s *stage, demand *scheduler.Demand) {
+		bid.Demands, bid.stages = append(bid.Demands, demand), append(bid.stages, s)
+	}
+	// Retries come first, whatever their stage.
+	for _, retrying := range []bool{true, false} {
+		for _, s := range j.stages {
+			if (s.retries.Len() > 0) != retrying {
+				continue
+			}
+			switch count := j.startable(s); {
+			case count == 0:
+				s.refusal = scheduler.Refusal{}
+			case s.kind == driver && !mayDrive(s.size):
+				s.refusal = scheduler.Refusal{Reason: "drivers already take half of the cluster, and their tasks need the rest"}
+			default:
+				add(s, &scheduler.Demand{Size: s.size, Count: count, Together: s.spec.Gang, Waited: s.waited(j.env.Now), Next: j.candidates(s)})
+			}
+			if spare := j.speculation(s); spare != nil {
+				add(s, spare)
+			}
+		}
+	}
+	return bid
+}
+
+func (j *Job) avoided() (nodes []string) {
+	for node, faults := range j.faults {
+		if faults >= faultsToAvoid {
+			nodes = append(nodes, node)
+		}
+	}
+	slices.Sort(nodes)
+	return nodes
+}
+
+func (s *stage) readsByIndex() bool { return slices.ContainsFunc(s.upstream, edge.byIndex) }
+
+func (s *stage) parallelRoom() int {
+	if s.spec.Parallel == 0 {
+		return int(s.spec.Tasks)
+	}
+	return max(0, int(s.spec.Parallel)-s.claimed)
+}
+
+// startable is how many tasks of a stage could start now, given room.
+func (j *Job) startable(s *stage) int {
+	if !j.mayStart(s) {
+		return 0
+	}
+	count := s.retries.Len() + s.ready.Len()
+	if !s.readsByIndex() {
+		count += int(s.spec.Tasks) - len(s.tasks)
+	}
+	if s.spec.Gang && (count < int(s.spec.Tasks) || s.claimed > 0) {
+		return 0
+	}
+	return min(count, s.parallelRoom())
+}
+
+// candidates yields a stage's startable tasks without making records of the fresh ones.
+func (j *Job) candidates(s *stage) func() (scheduler.Task, bool) {
+	for s.tasks[s.fresh] != nil {
+		s.fresh++
+	}
+	queued, fresh := []*list.Element{s.retries.Front(), s.ready.Front()}, s.fresh
+	return func() (scheduler.Task, bool) {
+		for i, e := range queued {
+			if e != nil {
+				queued[i] = e.Next()
+				return j.describe(s, e.Value.(*task).index), true
+			}
+		}
+		for s.tasks[fresh] != nil {
+			fresh++
+		}
+		if fresh >= int(s.spec.Tasks) || s.readsByIndex() {
+			return scheduler.Task{}, false
+		}
+		fresh++
+		return j.describe(s, fresh-1), true
+	}
+}
+
+func (j *Job) describe(s *stage, index int) scheduler.Task {
+	described := scheduler.Task{Index: index, Held: j.held(s, index)}
+	if len(s.spec.Nodes) > 0 {
+		described.Only = s.spec.Nodes[index]
+	}
+	if t := s.tasks[index]; t != nil {
+		for _, a := range t.attempts {
+			if a.live() {
+				described.Never = a.Node
+			} else if a.State == failed && j.current(a) && failure.Of(a.Failure).BlamesNode {
+				described.Shun = append(described.Shun, a.Node)
+			}
+		}
+	}
+	return described
+}
+
+// locality is what a stage remembers to place its tasks near their inputs.
+type locality struct {
+	// sharedKeys are the cache keys of all its tasks, if they have no others.
+	sharedKeys []string
+	varies     bool
+	// declined is when it first passed up a free node.
+	declined time.Time
+}
+
+func (l *locality) waited(now time.Time) time.Duration {
+	if l.declined.IsZero() {
+		return 0
+	}
+	return now.Sub(l.declined)
+}
+
+// held adds up, for each node, the bytes of a task's inputs that it already has.
+func (j *Job) held(s *stage, index int) map[string]int64 {
+	var parts []map[string]int64
+	for _, key := range j.cacheKeys(s, index) {
+		if holders := j.env.Cluster.Holders(key); len(holders) > 0 {
+			parts = append(parts, holders)
+		}
+	}
+	for _, e := range s.upstream {
+		if producer := e.from.tasks[index].winner(); e.byIndex() && producer != nil {
+			parts = append(parts, map[string]int64{producer.Node: producer.Output.GetBytes()})
+		}
+	}
+	if len(parts) == 0 {
+		return nil
+	}
+	held := parts[0]
+	if len(parts) > 1 {
+		held = maps.Clone(held)
+	}
+	for _, part := range parts[1:] {
+		for node, bytes := range part {
+			held[node] += bytes
+		}
+	}
+	return held
+}
+
+func (j *Job) cacheKeys(s *stage, index int) []string {
+	if s.sharedKeys != nil || len(s.spec.Resources) == 0 && s.spec.Image == "" {
+		return s.sharedKeys
+	}
+	// A task that cannot be expanded has no keys, and fails when it is assigned.
+	expanded, err := jobfile.Expand(j.spec, s.spec, index)
+	keys := []string{}
+	for _, resource := range j.withCredentials(expanded.Resources) {
+		keys = append(keys, source.RequestKey(resource, j.summary.User, j.summary.Id))
+	}
+	if err == nil && !s.varies && len(keys) == len(jobfile.Shared(j.spec, s.spec)) {
+		s.sharedKeys = keys
+	} else {
+		s.varies = true
+	}
+	return keys
+}
+
+// Award makes attempts of the scheduler's placements.
+func (j *Job) Award(bid *Bid) {
+	for i, demand := range bid.Demands {
+		s := bid.stages[i]
+		if !demand.Spare {
+			j.noteRefusal(s, demand.Refusal)
+		}
+		var port int32
+		if s.spec.Gang && len(demand.Placed) > 0 {
+			port = j.env.ports.block(j.env.Now.UnixMicro(), int(s.spec.Tasks))
+		}
+		// A gang's members are told of each other, so all exist before one starts.
+		var attempts []*attempt
+		for _, placement := range demand.Placed {
+			attempts = append(attempts, j.newAttempt(s.task(placement.Index), placement.Node, port, demand.Spare))
+		}
+		for _, a := range attempts {
+			j.start(a)
+		}
+	}
+}
+
+func (j *Job) noteRefusal(s *stage, refusal scheduler.Refusal) {
+	if refusal.Reason != s.refusal.Reason {
+		j.touch()
+	}
+	if s.refusal = refusal; refusal.ForLocality && s.declined.IsZero() {
+		s.declined = j.env.Now
+	}
+}

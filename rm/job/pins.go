@@ -1,0 +1,36 @@
+package job
+
+import (
+	"slices"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/statemachine"
+)
+
+// maxPinNodes are enough to outlive a few lost nodes.
+const maxPinNodes = 3
+
+// Propose takes a node's version of a source. The first becomes the job's, and the node is told which that is.
+func (j *Job) Propose(node string, pin *v1.Pin) {
+	record := j.pins[pin.SourceKey]
+	if record == nil {
+		record = &v1.PinRecord{Pin: &v1.Pin{Job: j.summary.Id, SourceKey: pin.SourceKey, Digest: pin.Digest, Version: pin.Version}}
+	}
+	holders := slices.DeleteFunc(slices.Clone(record.Nodes), func(holder string) bool { return !j.nodes[holder] })
+	if j.pins[pin.SourceKey] == nil || record.Pin.Digest == pin.Digest && len(holders) < maxPinNodes && !slices.Contains(holders, node) {
+		record = &v1.PinRecord{Pin: record.Pin, Nodes: append(holders, node)}
+		j.pins[pin.SourceKey] = record
+		j.emit(statemachine.Record{Key: PinPrefix(j.id.Number) + pin.SourceKey, Value: record})
+	}
+	j.send(node, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Pin{Pin: j.pinFor(node, record)}})
+}
+
+func (j *Job) pinFor(node string, record *v1.PinRecord) *v1.Pin {
+	pin := &v1.Pin{Job: j.summary.Id, SourceKey: record.Pin.SourceKey, Digest: record.Pin.Digest, Version: record.Pin.Version}
+	for _, holder := range record.Nodes {
+		if peer := j.env.Cluster.Peer(holder); peer != nil && holder != node && j.nodes[holder] {
+			pin.Peers = append(pin.Peers, peer)
+		}
+	}
+	return pin
+}

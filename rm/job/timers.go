@@ -1,0 +1,50 @@
+package job
+
+import (
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+// Tick applies the timeouts, and looks for stragglers. It reports whether time alone may let a task start.
+func (j *Job) Tick() (reschedule bool) {
+	for _, a := range j.unhurried {
+		if a.live() {
+			j.save(a)
+		}
+	}
+	j.unhurried = nil
+	over := func(since time.Time, limit *durationpb.Duration) bool {
+		return limit != nil && j.env.Now.Sub(since) > limit.AsDuration()
+	}
+	if over(j.record.Since.AsTime(), j.spec.Timeout) {
+		j.conclude(v1.Job_FAILED, failure.New(v1.Failure_TIMEOUT, "the job passed its timeout of %s", j.spec.Timeout.AsDuration()), nil)
+	}
+	if j.summary.Open && j.spec.Driver == nil && over(j.renewed, j.spec.Lease) {
+		j.conclude(v1.Job_FAILED, failure.New(v1.Failure_LEASE_EXPIRED,
+			"its lease of %s was not renewed: call RenewLease more often, or CloseJob when done", j.spec.Lease.AsDuration()), nil)
+	}
+	attempts := j.claimedAttempts()
+	for _, a := range attempts {
+		switch spec := a.task.stage.spec; {
+		case a.State != running:
+		case over(a.Started.AsTime(), spec.TaskTimeout):
+			j.stop(a, failure.New(v1.Failure_TIMEOUT, "it passed its task_timeout of %s", spec.TaskTimeout.AsDuration()))
+		case spec.StallTimeout != nil && !j.env.Cluster.Connected(a.Node):
+			// Its signs of life cannot arrive.
+			a.active = j.env.Now
+		case over(a.active, spec.StallTimeout):
+			j.stop(a, failure.New(v1.Failure_STALLED, "it printed nothing and reported no progress for its stall_timeout of %s", spec.StallTimeout.AsDuration()))
+		}
+	}
+	for _, s := range j.stages {
+		if s.spec.Speculate {
+			j.findStragglers(s, attempts)
+		}
+		reschedule = reschedule || s.refusal.ForLocality || len(s.stragglers) > 0
+	}
+	return reschedule
+}

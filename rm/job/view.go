@@ -1,0 +1,179 @@
+package job
+
+import (
+	"cmp"
+	"container/list"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/bobbin-run/bobbin/api/id"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+func (s *stage) eachTask(visit func(*task)) {
+	for _, index := range slices.Sorted(maps.Keys(s.tasks)) {
+		visit(s.tasks[index])
+	}
+}
+
+func (j *Job) eachTask(visit func(*task)) {
+	for _, s := range j.stages {
+		s.eachTask(visit)
+	}
+}
+
+// View returns a copy of the job as the API shows it.
+func (j *Job) View() *v1.Job {
+	view := proto.CloneOf(j.summary)
+	view.Stages, view.Counters, view.Progress, view.Waiting, view.AvoidedNodes = nil, &v1.Counters{}, 0, "", j.avoided()
+	partial := map[*stage]float64{}
+	for _, a := range j.claimedAttempts() {
+		if a.live() && a == a.task.furthest() {
+			partial[a.task.stage] += a.Progress
+		}
+	}
+	for _, s := range j.stages {
+		stage := j.viewStage(s, partial[s])
+		view.Stages = append(view.Stages, stage)
+		view.Progress += stage.Progress * float64(s.spec.Tasks)
+		addCounters(view.Counters, stage.Counters)
+		if view.Waiting == "" && j.claimed.Len() == 0 && s.refusal.Reason != "" && j.mayStart(s) {
+			view.Waiting = s.refusal.Reason
+		}
+	}
+	view.Progress /= float64(max(view.Counters.Tasks, 1))
+	return view
+}
+
+// furthest is the live attempt with the most progress.
+func (t *task) furthest() (best *attempt) {
+	for _, a := range t.attempts {
+		if a.live() && (best == nil || a.Progress > best.Progress) {
+			best = a
+		}
+	}
+	return best
+}
+
+func addCounters(sum, c *v1.Counters) {
+	sum.Tasks += c.Tasks
+	sum.Pending += c.Pending
+	sum.Running += c.Running
+	sum.Succeeded += c.Succeeded
+	sum.Failed += c.Failed
+	sum.Released += c.Released
+	sum.PassedOnRetry += c.PassedOnRetry
+	sum.Attempts += c.Attempts
+	sum.FailedAttempts += c.FailedAttempts
+	sum.KilledAttempts += c.KilledAttempts
+	sum.CacheHits += c.CacheHits
+	sum.CacheMisses += c.CacheMisses
+	sum.FetchedBytes += c.FetchedBytes
+	sum.OutputBytes += c.OutputBytes
+}
+
+func (j *Job) viewStage(s *stage, partial float64) *v1.Stage {
+	view := &v1.Stage{
+		Name: s.spec.Name, Counters: proto.CloneOf(&s.counters), Started: timestamp(s.started),
+		Progress: (float64(s.ended()) + partial) / float64(s.spec.Tasks),
+	}
+	view.Counters.Tasks, view.Counters.Pending = s.spec.Tasks, s.pending()
+	over := j.Decided() || !j.working() && s.kind != cleanup
+	switch {
+	case s.complete():
+		view.State = v1.Stage_SUCCEEDED
+	case s.broken() && (s.settled() || over):
+		view.State = v1.Stage_FAILED
+	case over:
+		view.State = v1.Stage_ABORTED
+	case s.started.IsZero() || j.awaited(s) != nil && s.claimed == 0:
+		view.State = v1.Stage_WAITING
+	default:
+		view.State = v1.Stage_RUNNING
+	}
+	if s.settled() || over {
+		view.Finished = timestamp(s.finished)
+	}
+	return view
+}
+
+func timestamp(t time.Time) *timestamppb.Timestamp {
+	if t.IsZero() {
+		return nil
+	}
+	return timestamppb.New(t)
+}
+
+// Tasks returns a page of the tasks that anything has happened to, from a task on, and where the next begins.
+func (j *Job) Tasks(from id.Task, limit int, onlyWithFailures bool) (tasks []*v1.Task, next string) {
+	first := max(0, slices.Index(j.stages, j.byName[from.Stage]))
+	for _, s := range j.stages[first:] {
+		for index := from.Index; index < int(s.spec.Tasks) && len(s.tasks) > 0; index++ {
+			t := s.tasks[index]
+			if t == nil || len(t.attempts) == 0 && t.state == v1.Task_PENDING {
+				continue
+			}
+			if onlyWithFailures && t.state != v1.Task_FAILED && t.find(func(a *attempt) bool { return a.State == failed }) == nil {
+				continue
+			}
+			if len(tasks) == limit {
+				return tasks, j.taskID(t).String()
+			}
+			tasks = append(tasks, j.viewTask(t))
+		}
+		from.Index = 0
+	}
+	return tasks, ""
+}
+
+func (j *Job) viewTask(t *task) *v1.Task {
+	view := &v1.Task{Id: j.taskID(t).String(), Stage: t.stage.spec.Name, Index: int32(t.index), State: t.state}
+	if items := t.stage.spec.Items; len(items) > 0 {
+		view.Item = items[t.index]
+	}
+	for _, a := range t.attempts {
+		view.Attempts = append(view.Attempts, proto.CloneOf(a.Attempt))
+		view.Started = cmp.Or(view.Started, a.Assigned)
+	}
+	if a := cmp.Or(t.winner(), t.furthest()); a != nil {
+		view.Progress, view.Output = a.Progress, a.Output.GetBlob()
+	}
+	if ended(t.state) && len(t.attempts) > 0 {
+		view.Finished = cmp.Or(t.winner(), t.newest()).Finished
+	}
+	return view
+}
+
+// Attempt returns a copy of an attempt, or nil.
+func (j *Job) Attempt(name string) *v1.Attempt {
+	if a := j.attempt(name); a != nil {
+		return proto.CloneOf(a.Attempt)
+	}
+	return nil
+}
+
+// HasTask reports whether a task is or will be the job's.
+func (j *Job) HasTask(name id.Task) bool {
+	s := j.byName[name.Stage]
+	return s != nil && name.Index < int(s.spec.Tasks)
+}
+
+// Changes returns up to limit attempts that changed after a revision, and the revision to go on from.
+func (j *Job) Changes(after int64, limit int) (attempts []*v1.Attempt, revision int64, more bool) {
+	var oldest *list.Element
+	for e := j.changes.Back(); e != nil && e.Value.(*attempt).revision > after; e = e.Prev() {
+		oldest = e
+	}
+	for e := oldest; e != nil; e = e.Next() {
+		if len(attempts) == limit {
+			return attempts, revision, true
+		}
+		a := e.Value.(*attempt)
+		attempts, revision = append(attempts, proto.CloneOf(a.Attempt)), a.revision
+	}
+	return attempts, j.revision, false
+}

@@ -1,0 +1,83 @@
+package node
+
+import (
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/scheduler"
+)
+
+// Name returns the node that has a session, or "" if that session is over.
+func (r *Registry) Name(session int) string {
+	if n := r.bySession[session]; n != nil {
+		return n.identity.Name
+	}
+	return ""
+}
+
+// Session returns a node's session, or zero if it has none.
+func (r *Registry) Session(name string) int {
+	if n := r.byName[name]; n != nil {
+		return n.session
+	}
+	return 0
+}
+
+// Attempts lists what a node is believed to have.
+func (r *Registry) Attempts(name string) []string {
+	return slices.Sorted(maps.Keys(r.byName[name].attempts))
+}
+
+// Peer returns how to reach a node, or nil if it is unknown or lost. The caller must not change it.
+func (r *Registry) Peer(name string) *v1.Peer {
+	if n := r.byName[name]; n != nil && n.state != lost {
+		return n.identity.Peer
+	}
+	return nil
+}
+
+// Holders returns the size of a cache key on each node that has it. The caller must not change it.
+func (r *Registry) Holders(key string) map[string]int64 { return r.holders[key] }
+
+var away = map[v1.Node_State]string{unhealthy: "unhealthy", disconnected: "not connected", lost: "lost"}
+
+// Nodes returns the nodes as the scheduler sees them.
+func (r *Registry) Nodes() []scheduler.Node {
+	nodes := make([]scheduler.Node, len(r.nodes))
+	for i, n := range r.nodes {
+		capacity := scheduler.Size{CPUMillis: n.identity.Capacity.GetCpuMillis(), Memory: n.identity.Capacity.GetMemory()}
+		nodes[i] = scheduler.Node{
+			Name: n.identity.Name, Rack: n.identity.Rack, Away: away[n.state],
+			Capacity: capacity, Used: n.used, Standing: n.standing,
+		}
+	}
+	return nodes
+}
+
+// List returns up to limit nodes from a name on, and the name to go on from.
+func (r *Registry) List(from string, limit int) (nodes []*v1.Node, next string) {
+	for _, n := range r.nodes[r.position(from):] {
+		if len(nodes) == limit {
+			return nodes, n.identity.Name
+		}
+		view := &v1.Node{
+			Name: n.identity.Name, State: n.state, Rack: n.identity.Rack, Capacity: n.identity.Capacity,
+			Used:       &v1.Capacity{CpuMillis: n.used.CPUMillis, Memory: n.used.Memory},
+			Containers: int32(len(n.attempts)), LastSeen: timestamppb.New(n.lastSeen),
+		}
+		if n.state == unhealthy {
+			view.Problem = n.problem
+		}
+		nodes = append(nodes, view)
+	}
+	return nodes, ""
+}
+
+// Connected reports whether a node's messages arrive.
+func (r *Registry) Connected(name string) bool {
+	n := r.byName[name]
+	return n != nil && (n.state == ready || n.state == unhealthy)
+}

@@ -1,0 +1,80 @@
+package rm
+
+import (
+	"github.com/bobbin-run/bobbin/api/id"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/job"
+)
+
+func (c *Core) fromNode(session int, message *v1.AgentMessage) {
+	if hello := message.GetHello(); hello != nil {
+		if c.Nodes.Register(c.env.Now, session, hello) {
+			c.reconcile(hello)
+		}
+		return
+	}
+	name := c.Nodes.Name(session)
+	if name == "" {
+		return
+	}
+	switch m := message.Kind.(type) {
+	case *v1.AgentMessage_Heartbeat:
+		c.Nodes.Heartbeat(c.env.Now, name, m.Heartbeat.Problem)
+	case *v1.AgentMessage_Cache:
+		c.Nodes.ChangeCache(name, m.Cache)
+	case *v1.AgentMessage_Report:
+		c.report(name, m.Report)
+	case *v1.AgentMessage_Pin:
+		if j := c.byID[m.Pin.Job]; j != nil && j.Has(name) {
+			j.Propose(name, m.Pin)
+			c.drain(j)
+		}
+	case *v1.AgentMessage_JobCleaned:
+		if j := c.byID[m.JobCleaned]; j != nil {
+			j.NodeCleaned(name)
+			c.drain(j)
+		}
+	}
+}
+
+func (c *Core) jobOf(attempt string) *job.Job {
+	jobID, _ := id.JobOf(attempt)
+	return c.byID[jobID.String()]
+}
+
+// report acknowledges every result, wanted or not, and kills what nobody wants.
+func (c *Core) report(node string, report *v1.Report) {
+	wanted := false
+	if j := c.jobOf(report.Attempt); j != nil {
+		wanted = j.Report(node, report)
+		c.drain(j)
+	}
+	if report.Phase == v1.Report_DONE {
+		c.send(node, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Acknowledge{Acknowledge: report.Attempt}})
+	} else if !wanted {
+		c.send(node, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Kill{Kill: report.Attempt}})
+	}
+}
+
+// reconcile makes up for all messages that were lost while a node had no stream, on either side.
+func (c *Core) reconcile(hello *v1.Hello) {
+	// The node takes this as the sign that it was let in.
+	c.send(hello.Name, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Heartbeat{Heartbeat: &v1.Heartbeat{}}})
+	for _, name := range hello.Jobs {
+		if j := c.byID[name]; j != nil {
+			j.Join(hello.Name)
+		} else {
+			c.send(hello.Name, &v1.ManagerMessage{Kind: &v1.ManagerMessage_FinishJob{FinishJob: name}})
+		}
+	}
+	present := map[string]bool{}
+	for _, attempt := range hello.Containers {
+		present[attempt] = true
+	}
+	for _, attempt := range c.Nodes.Attempts(hello.Name) {
+		if !present[attempt] {
+			c.jobOf(attempt).Missing(attempt)
+		}
+	}
+	c.eachJob(func(j *job.Job) { j.Reconnected(hello.Name) })
+}

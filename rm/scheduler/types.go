@@ -1,0 +1,127 @@
+// Package scheduler is a function from demands and nodes to placements and refusals.
+// It knows no job types, does no I/O and keeps nothing between calls.
+package scheduler
+
+import (
+	"time"
+)
+
+// Size is an amount of capacity.
+type Size struct {
+	CPUMillis, Memory int64
+}
+
+// Plus adds two sizes.
+func (s Size) Plus(other Size) Size {
+	return Size{s.CPUMillis + other.CPUMillis, s.Memory + other.Memory}
+}
+
+// Minus subtracts a size. The result may be negative.
+func (s Size) Minus(other Size) Size {
+	return Size{s.CPUMillis - other.CPUMillis, s.Memory - other.Memory}
+}
+
+// Fits reports whether s fits in room. Nothing fits anywhere.
+func (s Size) Fits(room Size) bool {
+	return s.CPUMillis <= max(room.CPUMillis, 0) && s.Memory <= max(room.Memory, 0)
+}
+
+// Share is the larger of the two fractions that s is of whole.
+func (s Size) Share(whole Size) float64 {
+	return max(float64(s.CPUMillis)/float64(max(whole.CPUMillis, 1)), float64(s.Memory)/float64(max(whole.Memory, 1)))
+}
+
+// Times is how many of s fit in room, up to limit.
+func (s Size) Times(room Size, limit int) int {
+	times := int64(limit)
+	if s.CPUMillis > 0 {
+		times = min(times, room.CPUMillis/s.CPUMillis)
+	}
+	if s.Memory > 0 {
+		times = min(times, room.Memory/s.Memory)
+	}
+	return int(max(times, 0))
+}
+
+// Node is a place for tasks.
+type Node struct {
+	Name, Rack     string
+	Capacity, Used Size
+	// Standing is the part of Used that waits for other tasks, so that waiting for it could be for ever.
+	Standing Size
+	// Away says why the node takes no work, if so.
+	Away string
+}
+
+// Pool is a share of the cluster. The zero value is a FIFO pool of weight 1.
+type Pool struct {
+	Weight float64
+	// MinCPUMillis is served before any pool gets more than its own minimum.
+	MinCPUMillis int64
+	// Fair shares the pool between its jobs of equal priority, instead of serving the oldest first.
+	Fair bool
+}
+
+// Job is the demands that share a pool, a priority and a budget.
+type Job struct {
+	Pool string
+	// Priority is higher for the more urgent.
+	Priority int
+	Used     Size
+	// MaxCPUMillis is zero for no limit.
+	MaxCPUMillis int64
+	Pack         bool
+	// Avoid are the nodes where the job keeps failing.
+	Avoid   []string
+	Demands []*Demand
+}
+
+// Demand is some tasks of one size.
+type Demand struct {
+	Size Size
+	// Count is how many may start now.
+	Count int
+	// Together places all Count tasks or none.
+	Together bool
+	// Spare demands take only what nobody else wants, and reserve nothing.
+	Spare bool
+	// Waited is how long ago the demand first passed up a free node for one with its inputs.
+	Waited time.Duration
+	// Next yields the tasks, the most urgent first. It is called only as far as needed.
+	Next func() (Task, bool)
+
+	// Placed and Refusal are the results.
+	Placed  []Placement
+	Refusal Refusal
+}
+
+// Task is what sets one task of a demand apart.
+type Task struct {
+	Index int
+	// Only and Never are nodes that it must and must not run on.
+	Only, Never string
+	// Shun are nodes that it runs on only if no other could take it.
+	Shun []string
+	// Held is how many of its input bytes each node has.
+	Held map[string]int64
+}
+
+// Placement puts a task on a node.
+type Placement struct {
+	Index int
+	Node  string
+}
+
+// Refusal says why some of a demand was not placed. It is zero if all was.
+type Refusal struct {
+	Reason string
+	// ForLocality is set if a free node was passed up.
+	ForLocality bool
+	RuledOut    []RuledOut
+}
+
+// RuledOut counts the nodes that one requirement excludes.
+type RuledOut struct {
+	Requirement string
+	Nodes       int
+}

@@ -1,0 +1,126 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"log/slog"
+	"regexp"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	"github.com/bobbin-run/bobbin/api/id"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/api/v1/v1connect"
+	"github.com/bobbin-run/bobbin/rm"
+	"github.com/bobbin-run/bobbin/rm/blob"
+	"github.com/bobbin-run/bobbin/rm/refusal"
+)
+
+// maxStoring bounds the results of one node that are being written at once. Beyond it, its stream waits.
+const maxStoring = 32
+
+var nodeName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$`)
+
+type agentService struct{ *manager }
+
+func checkHello(hello *v1.Hello) error {
+	switch {
+	case hello == nil || hello.Peer == nil || hello.Capacity == nil:
+		return refusal.Invalidf("a node's stream must start with a whole Hello")
+	case hello.Protocol != v1.Protocol:
+		return refusal.WrongStatef("the agent speaks protocol %d and the manager %d: upgrade the older one", hello.Protocol, v1.Protocol)
+	case !nodeName.MatchString(hello.Name):
+		return refusal.Invalidf("%q cannot be a node's name: use letters, digits, dots, dashes and underscores", hello.Name)
+	}
+	return nil
+}
+
+func (s agentService) Connect(ctx context.Context, stream v1connect.AgentServiceConnectServerStream) error {
+	first, err := stream.Receive()
+	if err != nil {
+		return err
+	}
+	if err := checkHello(first.GetHello()); err != nil {
+		return err
+	}
+	ctx, end := context.WithCancelCause(ctx)
+	session, outbox := s.sessions.begin(end)
+	defer s.dispatcher.Post(rm.SessionEnded{Session: session})
+	defer s.sessions.hangUp(session, "the stream ended")
+	s.dispatcher.Post(rm.FromNode{Session: session, Message: first})
+	// Receive cannot be interrupted; it fails once this handler has returned.
+	go func() { end(s.receive(session, stream)) }()
+	return outbox.Drain(ctx, stream.Send)
+}
+
+func (s agentService) receive(session int, stream v1connect.AgentServiceConnectServerStream) error {
+	var storing errgroup.Group
+	storing.SetLimit(maxStoring)
+	for {
+		message, err := stream.Receive()
+		switch {
+		case err != nil:
+			return err
+		case message.GetHello() != nil:
+			return refusal.Invalidf("a stream has only one Hello")
+		case len(message.GetReport().GetInlineBlobs()) > 0:
+			// A result is its attempt's last message, so others may overtake it.
+			storing.Go(func() error {
+				s.storeInline(message.GetReport())
+				s.dispatcher.Post(rm.FromNode{Session: session, Message: message})
+				return nil
+			})
+		default:
+			s.dispatcher.Post(rm.FromNode{Session: session, Message: message})
+		}
+	}
+}
+
+// storeInline moves a result's bytes to the blob store, so that they pass neither the dispatcher nor the store.
+func (s agentService) storeInline(report *v1.Report) {
+	inline := report.InlineBlobs
+	report.InlineBlobs = nil
+	jobID, _ := id.JobOf(report.Attempt)
+	owner, active := s.owner(jobID.String())
+	if !active {
+		return
+	}
+	var writes errgroup.Group
+	for _, content := range inline {
+		writes.Go(func() error {
+			_, err := s.blobs.Write(blob.Shelf{Owner: owner.Name, Job: jobID.String()}, bytes.NewReader(content))
+			return err
+		})
+	}
+	if err := writes.Wait(); err != nil {
+		slog.Error("cannot store a result", "attempt", report.Attempt, "cause", err)
+		report.Stdout, report.Stderr, report.Output = nil, nil, nil
+		report.Failure = failure.New(v1.Failure_NO_ROOM, "the manager cannot store the result: %v", err)
+	}
+}
+
+func (s agentService) Answer(ctx context.Context, stream v1connect.AgentServiceAnswerServerStream) error {
+	first, err := stream.Receive()
+	if err != nil {
+		return err
+	}
+	if waiter := s.sessions.takeCall(first.Call); waiter != nil {
+		done := make(chan struct{})
+		waiter <- answer{stream.Receive, done}
+		select {
+		case <-done:
+		case <-ctx.Done():
+		}
+	}
+	return nil
+}
+
+func (s agentService) GetCredential(_ context.Context, request *v1.GetCredentialRequest) (*v1.GetCredentialResponse, error) {
+	owner, active := s.owner(request.Job)
+	if !active {
+		return nil, refusal.NotFoundf("%s is not running", request.Job)
+	}
+	credential, err := s.auth.Reveal(owner.Name, request.Name, request.Source)
+	return &v1.GetCredentialResponse{Credential: credential}, err
+}

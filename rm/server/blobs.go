@@ -1,0 +1,68 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/api/v1/v1connect"
+	"github.com/bobbin-run/bobbin/rm/auth"
+	"github.com/bobbin-run/bobbin/rm/blob"
+	"github.com/bobbin-run/bobbin/rm/refusal"
+)
+
+type blobService struct{ *manager }
+
+func (s blobService) HasBlob(ctx context.Context, request *v1.HasBlobRequest) (*v1.HasBlobResponse, error) {
+	return &v1.HasBlobResponse{Present: s.blobs.Keep(callerOf(ctx).User.Name, request.Sha256)}, nil
+}
+
+func (s blobService) WriteBlob(ctx context.Context, stream v1connect.BlobServiceWriteBlobServerStream) (*v1.WriteBlobResponse, error) {
+	first, err := stream.Receive()
+	if err != nil {
+		return nil, err
+	}
+	caller := callerOf(ctx)
+	shelf := blob.Shelf{Owner: caller.User.GetName()}
+	if caller.Role == auth.Node {
+		owner, active := s.owner(first.Job)
+		if !active {
+			return nil, refusal.NotFoundf("%s is not running", first.Job)
+		}
+		shelf = blob.Shelf{Owner: owner.Name, Job: first.Job}
+	}
+	written, err := s.blobs.Write(shelf, io.MultiReader(bytes.NewReader(first.Data), client.ReceiveChunks(stream.Receive)))
+	return &v1.WriteBlobResponse{Blob: written}, err
+}
+
+func (s blobService) ReadBlob(ctx context.Context, request *v1.ReadBlobRequest, stream v1connect.BlobServiceReadBlobServerStream) error {
+	shelf := blob.Shelf{Owner: callerOf(ctx).User.Name}
+	if request.Job != "" || callerOf(ctx).Job != "" {
+		r, err := s.jobs.resolve(ctx, request.Job)
+		if err != nil {
+			return err
+		}
+		shelf = blob.Shelf{Owner: r.record.User.Name, Job: r.String()}
+	}
+	file, err := s.blobs.Read(shelf, request.Sha256)
+	if errors.Is(err, fs.ErrNotExist) {
+		file, err = s.blobs.Read(blob.Shelf{Owner: shelf.Owner}, request.Sha256)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return refusal.NotFoundf("the manager has no blob %.64s", request.Sha256)
+	} else if err != nil {
+		return err
+	}
+	defer file.Close()
+	if _, err := file.Seek(request.Offset, io.SeekStart); err != nil {
+		return refusal.Invalidf("%d is no offset", request.Offset)
+	}
+	return client.SendChunks(func(data []byte) error { return stream.Send(&v1.Chunk{Data: data}) }, func(w io.Writer) error {
+		_, err := io.Copy(w, file)
+		return err
+	})
+}

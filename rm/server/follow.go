@@ -1,0 +1,107 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/job"
+)
+
+const (
+	// tailDelay spares a short task the calls to its node: its logs come with its result.
+	tailDelay = 100 * time.Millisecond
+	tailRetry = 500 * time.Millisecond
+	// maxTailed attempts are followed live by one call. The logs of others come when they end.
+	maxTailed = 500
+)
+
+// tailed is an attempt that is followed on its node.
+type tailed struct {
+	stop    context.CancelFunc
+	group   sync.WaitGroup
+	cursors []*cursor
+}
+
+func (l *logReader) startTail(ctx context.Context, a *v1.Attempt) *tailed {
+	ctx, stop := context.WithCancel(ctx)
+	t := &tailed{stop: stop}
+	for _, stream := range streams {
+		c := l.cursor(a.Id, stream)
+		t.cursors = append(t.cursors, c)
+		t.group.Go(func() {
+			for pause := tailDelay; ; pause = tailRetry {
+				select {
+				case <-ctx.Done():
+					return
+				case <-time.After(pause):
+				}
+				// What a failed try misses comes with the next, or from the blob store.
+				if l.tail(ctx, a.Node, c, true) == nil {
+					return
+				}
+			}
+		})
+	}
+	return t
+}
+
+func (t *tailed) end() {
+	t.stop()
+	t.group.Wait()
+}
+
+func (l *logReader) follow(ctx context.Context) error {
+	// open has the attempts that are not stored yet, with nil for those that are not tailed.
+	open, done, tailing := map[string]*tailed{}, map[string]bool{}, 0
+	defer func() {
+		for _, t := range open {
+			if t != nil {
+				t.end()
+			}
+		}
+	}()
+	finish := func(a *v1.Attempt) error {
+		cursors := []*cursor{l.cursor(a.Id, v1.Stream_STDOUT), l.cursor(a.Id, v1.Stream_STDERR)}
+		if t := open[a.Id]; t != nil {
+			t.end()
+			cursors, tailing = t.cursors, tailing-1
+		}
+		delete(open, a.Id)
+		done[a.Id] = true
+		return errors.Join(l.copyStored(a, cursors[0]), l.copyStored(a, cursors[1]))
+	}
+	return l.jobs.changes(ctx, l.job.Job, 0, func(page *v1.WatchJobResponse, more bool) (bool, error) {
+		for _, a := range page.Attempts {
+			switch {
+			case done[a.Id] || !l.wanted(a) || open[a.Id] != nil && !stored(a):
+			case stored(a):
+				if err := finish(a); err != nil {
+					return false, err
+				}
+			case a.Started != nil && tailing < maxTailed:
+				open[a.Id], tailing = l.startTail(ctx, a), tailing+1
+			default:
+				open[a.Id] = nil
+			}
+		}
+		if more || len(open) > 0 {
+			return false, nil
+		}
+		return l.nothingMoreComes(page.Job, done)
+	})
+}
+
+func (l *logReader) nothingMoreComes(view *v1.Job, done map[string]bool) (over bool, err error) {
+	task, one := l.task()
+	if !one || decided(view) || done[l.request.Id] {
+		return decided(view) || one, nil
+	}
+	err = l.jobs.read(l.job.Job, func(j *job.Job) {
+		tasks, _ := j.Tasks(task, 1, false)
+		over = len(tasks) > 0 && tasks[0].Id == l.request.Id && tasks[0].Finished != nil && done[tasks[0].Attempts[len(tasks[0].Attempts)-1].Id]
+	})
+	return over, err
+}

@@ -1,0 +1,125 @@
+package server
+
+import (
+	"context"
+	"slices"
+	"strconv"
+
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/bobbin-run/bobbin/api/jobfile"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm"
+	"github.com/bobbin-run/bobbin/rm/job"
+	"github.com/bobbin-run/bobbin/rm/refusal"
+)
+
+const maxKey = 1024
+
+func (s jobService) SubmitJob(ctx context.Context, request *v1.SubmitJobRequest) (*v1.SubmitJobResponse, error) {
+	user := callerOf(ctx).User
+	if request.Spec == nil {
+		return nil, refusal.Invalidf(`the request has no spec: send {"spec": {"stages": [{"command": ["echo", "hello"]}]}}`)
+	} else if len(request.Key) > maxKey {
+		return nil, refusal.Invalidf("a key may have %d bytes", maxKey)
+	}
+	if err := jobfile.Normalize(request.Spec); err != nil {
+		return nil, refusal.Invalidf("%v", err)
+	}
+	if request.Key != "" && !request.DryRun {
+		key := job.IdempotencyKey(user.Name, request.Key)
+		defer s.jobs.lock(key)()
+		var first wrapperspb.Int64Value
+		if found, err := s.jobs.store.Get(key, &first); err != nil {
+			return nil, err
+		} else if found {
+			_, view, err := s.settled(ctx, strconv.FormatInt(first.Value, 10))
+			return &v1.SubmitJobResponse{Job: view}, err
+		}
+	}
+	for _, stage := range jobfile.Stages(request.Spec) {
+		if err := s.checkStage(user, stage, !request.DryRun); err != nil {
+			return nil, err
+		}
+	}
+	credentials, err := s.prefixedCredentials(user.Name)
+	if err != nil {
+		return nil, err
+	}
+	record := &v1.JobRecord{User: user, Key: request.Key, Credentials: credentials}
+	reply, err := s.ask(rm.Submit{Record: record, Spec: request.Spec, DryRun: request.DryRun})
+	return &v1.SubmitJobResponse{Job: reply.Job}, err
+}
+
+// checkStage refuses a stage that names what its user does not have.
+func (s jobService) checkStage(user *v1.User, stage *v1.StageSpec, uploaded bool) error {
+	if stage.Network == v1.StageSpec_HOST && !user.Admin {
+		return refusal.Forbiddenf("stage %q asks for the host's network, which only administrators may use", stage.Name)
+	}
+	for _, digest := range jobfile.Uploads(stage) {
+		if uploaded && !s.blobs.Keep(user.Name, digest) {
+			return refusal.Invalidf("stage %q names the upload %s, which the manager does not have: send it with WriteBlob first", stage.Name, digest)
+		}
+	}
+	names := []string{stage.Publish.GetCredential()}
+	for _, resource := range stage.Resources {
+		names = append(names, resource.GetCredential())
+	}
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		if name == "" {
+			continue
+		}
+		if err := s.auth.CheckCredential(user.Name, name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s jobService) prefixedCredentials(user string) ([]*v1.Credential, error) {
+	credentials, err := s.auth.Credentials(user)
+	return slices.DeleteFunc(credentials, func(c *v1.Credential) bool { return c.Prefix == "" }), err
+}
+
+// askOpen runs a command on an open job.
+func (s jobService) askOpen(ctx context.Context, name string, command func(ref) (rm.Event, error)) (rm.Reply, error) {
+	r, err := s.jobs.resolve(ctx, name)
+	if err != nil {
+		return rm.Reply{}, err
+	}
+	event, err := command(r)
+	if err != nil {
+		return rm.Reply{}, err
+	}
+	reply, err := s.ask(event)
+	if _, closing := event.(rm.Close); err == nil && reply.Job == nil && !closing {
+		err = refusal.WrongStatef("%s has ended", r)
+	}
+	return reply, err
+}
+
+func (s jobService) RequestContainers(ctx context.Context, request *v1.RequestContainersRequest) (*v1.RequestContainersResponse, error) {
+	reply, err := s.askOpen(ctx, request.Job, func(r ref) (rm.Event, error) {
+		if request.Stage == nil {
+			return nil, refusal.Invalidf(`the request has no stage: send {"stage": {"command": ["echo", "hello"], "tasks": 2}}`)
+		}
+		return rm.Request{Job: r.String(), Stage: request.Stage}, s.checkStage(r.record.User, request.Stage, true)
+	})
+	return &v1.RequestContainersResponse{Tasks: reply.Tasks}, err
+}
+
+func (s jobService) ReleaseContainers(ctx context.Context, request *v1.ReleaseContainersRequest) (*v1.ReleaseContainersResponse, error) {
+	_, err := s.askOpen(ctx, request.Job, func(r ref) (rm.Event, error) { return rm.Release{Job: r.String(), Tasks: request.Tasks}, nil })
+	return &v1.ReleaseContainersResponse{}, err
+}
+
+func (s jobService) RenewLease(ctx context.Context, request *v1.RenewLeaseRequest) (*v1.RenewLeaseResponse, error) {
+	_, err := s.askOpen(ctx, request.Job, func(r ref) (rm.Event, error) { return rm.Renew{Job: r.String()}, nil })
+	return &v1.RenewLeaseResponse{}, err
+}
+
+func (s jobService) CloseJob(ctx context.Context, request *v1.CloseJobRequest) (*v1.CloseJobResponse, error) {
+	_, err := s.askOpen(ctx, request.Job, func(r ref) (rm.Event, error) { return rm.Close{Job: r.String()}, nil })
+	return &v1.CloseJobResponse{}, err
+}

@@ -1,0 +1,32 @@
+package server
+
+import (
+	"context"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/rm/auth"
+)
+
+type userService struct{ auth *auth.Registry }
+
+func (s userService) AddUser(_ context.Context, request *v1.AddUserRequest) (*v1.AddUserResponse, error) {
+	user, token, err := s.auth.AddUser(request.Name, request.Admin, request.Uid)
+	return &v1.AddUserResponse{User: user, Token: token}, err
+}
+
+func (s userService) ListUsers(context.Context, *v1.ListUsersRequest) (*v1.ListUsersResponse, error) {
+	return &v1.ListUsersResponse{Users: s.auth.Users()}, nil
+}
+
+func (s userService) SetCredential(ctx context.Context, request *v1.SetCredentialRequest) (*v1.SetCredentialResponse, error) {
+	return &v1.SetCredentialResponse{}, s.auth.SetCredential(callerOf(ctx).User.Name, request.Credential)
+}
+
+func (s userService) ListCredentials(ctx context.Context, _ *v1.ListCredentialsRequest) (*v1.ListCredentialsResponse, error) {
+	credentials, err := s.auth.Credentials(callerOf(ctx).User.Name)
+	return &v1.ListCredentialsResponse{Credentials: credentials}, err
+}
+
+func (s userService) RemoveCredential(ctx context.Context, request *v1.RemoveCredentialRequest) (*v1.RemoveCredentialResponse, error) {
+	return &v1.RemoveCredentialResponse{}, s.auth.RemoveCredential(callerOf(ctx).User.Name, request.Name)
+}
