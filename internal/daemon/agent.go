@@ -1,0 +1,176 @@
+package daemon
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"golang.org/x/net/http/httpproxy"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	"github.com/bobbin-run/bobbin/api/units"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/internal/atomicfile"
+	"github.com/bobbin-run/bobbin/internal/config"
+	"github.com/bobbin-run/bobbin/nodemanager"
+)
+
+type agentFlags struct {
+	common
+	nodemanager.Config
+	join, sourceCA              string
+	cpus                        float64
+	memory, cacheSize, logLimit units.Bytes
+}
+
+func agentCommand() *cobra.Command {
+	f := &agentFlags{logLimit: 256 << 20}
+	command := &cobra.Command{
+		Use:     "agent",
+		Short:   "Run the agent, which caches resources and starts containers on this host",
+		Long:    "Run the agent. It needs root and containerd. Containers keep running when it stops.",
+		Example: `  sudo bobbin agent --join "$(cat join-token)" --cache-dir /mnt/nvme/bobbin`,
+		Args:    cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			if err := needRoot("the agent"); err != nil {
+				return err
+			}
+			listener, release, err := f.start(command)
+			if err != nil {
+				return err
+			}
+			defer release()
+			if err := cmp.Or(f.readJoin(), f.readSizes(), f.readPaths(), f.readNetwork(listener)); err != nil {
+				return err
+			}
+			return nodemanager.Run(command.Context(), f.Config)
+		},
+	}
+	f.declare(command, "/var/lib/bobbin/agent", ":7341")
+	f.declareNode(command.Flags())
+	f.declareCache(command.Flags())
+	f.declareRuntime(command.Flags())
+	return command
+}
+
+func (f *agentFlags) declareNode(flags *pflag.FlagSet) {
+	flags.StringVar(&f.join, "join", "", "the manager's join `token`; needed only the first time")
+	flags.StringVar(&f.Name, "name", "", "the node's `name` (default: the host's)")
+	flags.StringVar(&f.Rack, "rack", "", "the node's `rack`, for placing tasks near their inputs")
+	flags.Float64Var(&f.cpus, "cpus", 0, "the `number` of CPUs to offer (default: all)")
+	flags.Var(&f.memory, "memory", "the memory to offer (default: nine tenths of the host's)")
+}
+
+func (f *agentFlags) declareCache(flags *pflag.FlagSet) {
+	flags.StringArrayVar(&f.Localizer.Dirs, "cache-dir", nil, "a cache `directory`; repeat it for each disk (default: cache in --dir)")
+	flags.Var(&f.cacheSize, "cache-size", "the size of the whole cache (default: half of its disks)")
+	flags.IntVar(&f.Localizer.PublicSlots, "public-downloads", 4, "how `many` public resources download at once")
+	flags.IntVar(&f.Localizer.RunnerSlots, "runners", 8, "how `many` containers download their other resources at once")
+	flags.Uint32Var(&f.PublicUID, "public-uid", firstUID-1, "the `uid` that fetches public resources")
+	flags.StringArrayVar(&f.Policy.FileRoots, "file-root", nil, "a `directory` that file:// paths may lie under; may be repeated")
+	flags.BoolVar(&f.Policy.AllowLoopback, "allow-loopback", false, "allow sources on loopback addresses")
+	flags.BoolVar(&f.Policy.AllowLinkLocal, "allow-link-local", false, "allow sources on link-local addresses")
+	flags.StringVar(&f.Policy.Proxy, "proxy", "", "the `URL` of a proxy for sources (default: HTTPS_PROXY or HTTP_PROXY)")
+	flags.StringVar(&f.Policy.NoProxy, "no-proxy", "", "the `hosts` to reach without it (default: NO_PROXY)")
+	flags.StringVar(&f.sourceCA, "source-ca", "", "a PEM `file` of further CAs to trust for sources")
+}
+
+func (f *agentFlags) declareRuntime(flags *pflag.FlagSet) {
+	flags.StringVar(&f.Runtime.Address, "containerd", "/run/containerd/containerd.sock", "containerd's `socket`")
+	flags.StringVar(&f.Runtime.Namespace, "namespace", "bobbin", "the `name` of the containerd namespace")
+	flags.StringVar(&f.Runtime.Runtime, "runtime", "io.containerd.runc.v2", "the `shim`, by name or path")
+	flags.StringVar(&f.Runtime.Snapshotter, "snapshotter", "overlayfs", "the snapshotter's `name`: overlayfs or native")
+	flags.Var(&f.logLimit, "log-limit", "how much of an attempt's logs is kept")
+	flags.Int64Var(&f.Runtime.PidsLimit, "pids-limit", 4096, "how `many` processes and threads a task may have")
+	flags.BoolVar(&f.Runtime.Allow32Bit, "allow-32-bit", false, "let tasks run 32-bit programs, which slows every launch")
+	flags.DurationVar(&f.KillGrace, "kill-grace", 10*time.Second, "the `time` from TERM to KILL")
+}
+
+func (f *agentFlags) readJoin() (err error) {
+	path := filepath.Join(f.dir, "join-token")
+	if f.join != "" {
+		if f.Manager, err = client.ParseJoinToken(f.join); err != nil {
+			return usagef("--join: %v", err)
+		}
+		return atomicfile.Write(path, []byte(f.join), 0o600)
+	}
+	saved, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return usagef("this node has not joined a cluster: pass --join with the token in the manager's join-token file")
+	} else if err == nil {
+		f.Manager, err = client.ParseJoinToken(string(saved))
+	}
+	return err
+}
+
+func (f *agentFlags) readSizes() error {
+	if !(f.cpus >= 0 && f.cpus < 1e6) || f.Localizer.PublicSlots < 1 || f.Localizer.RunnerSlots < 1 || f.PublicUID == 0 {
+		return usagef("--cpus, --public-downloads, --runners and --public-uid must be positive")
+	}
+	var host syscall.Sysinfo_t
+	if err := syscall.Sysinfo(&host); err != nil {
+		return err
+	}
+	// A whole number of MiB, so that a reboot does not change the node by a few pages.
+	memory := int64(host.Totalram) * int64(host.Unit) * 9 / 10 &^ (1<<20 - 1)
+	f.Capacity = &v1.Capacity{CpuMillis: int64(cmp.Or(f.cpus, float64(runtime.NumCPU())) * 1000), Memory: cmp.Or(int64(f.memory), memory)}
+	f.Localizer.Size, f.Runtime.LogLimit = int64(f.cacheSize), int64(f.logLimit)
+	return nil
+}
+
+func (f *agentFlags) readPaths() (err error) {
+	f.Dir, f.Runtime.Dir = f.dir, nodemanager.ContainersDir(f.dir)
+	if len(f.Localizer.Dirs) == 0 {
+		f.Localizer.Dirs = []string{filepath.Join(f.dir, "cache")}
+	}
+	for _, paths := range [][]string{f.Localizer.Dirs, f.Policy.FileRoots} {
+		for i, path := range paths {
+			if paths[i], err = filepath.Abs(path); err != nil {
+				return err
+			}
+		}
+	}
+	slices.Sort(f.Localizer.Dirs)
+	f.Localizer.Dirs = slices.Compact(f.Localizer.Dirs)
+	if f.sourceCA != "" {
+		text, err := os.ReadFile(f.sourceCA)
+		if err != nil {
+			return usagef("--source-ca: %v", err)
+		}
+		f.Policy.CA = string(text)
+	}
+	f.Runtime.Executor, err = config.Sibling("bobbin-executor")
+	return err
+}
+
+func (f *agentFlags) readNetwork(listener net.Listener) (err error) {
+	proxies := httpproxy.FromEnvironment()
+	f.Policy.Proxy = cmp.Or(f.Policy.Proxy, proxies.HTTPSProxy, proxies.HTTPProxy)
+	f.Policy.NoProxy = cmp.Or(f.Policy.NoProxy, proxies.NoProxy)
+	if f.Name == "" {
+		if f.Name, err = os.Hostname(); err != nil {
+			return err
+		}
+	}
+	f.Listener = listener
+	f.Address, err = f.address(listener, func() (string, error) {
+		// Connecting a UDP socket sends nothing, and picks the address that faces the manager.
+		route, err := net.Dial("udp", f.Manager.Address)
+		if err != nil {
+			return "", fmt.Errorf("there is no route to the manager: %w", err)
+		}
+		defer route.Close()
+		return route.LocalAddr().(*net.UDPAddr).IP.String(), nil
+	})
+	return err
+}

@@ -1,0 +1,89 @@
+package daemon
+
+import (
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bobbin-run/bobbin/rm/scheduler"
+	"github.com/bobbin-run/bobbin/rm/server"
+)
+
+func managerCommand() *cobra.Command {
+	var (
+		shared   common
+		settings server.Config
+		pools    []string
+	)
+	command := &cobra.Command{
+		Use:     "manager",
+		Short:   "Run the manager, which takes jobs and places them on nodes",
+		Long:    "Run the manager. In its directory it writes client.yaml, for the administrator, and join-token, for agents.",
+		Example: "  bobbin manager --advertise manager.example.org",
+		Args:    cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			listener, release, err := shared.start(command)
+			if err != nil {
+				return err
+			}
+			defer release()
+			if settings.Policy.Pools, err = parsePools(pools); err != nil {
+				return err
+			}
+			if settings.Policy.NodeLostAfter < 2*time.Second || settings.Policy.MaxQueued < 1 || settings.FirstUID < 2 {
+				return usagef("--node-lost-after must be at least 2s, --max-queued-jobs at least 1, and --first-uid at least 2")
+			}
+			if settings.Address, err = shared.address(listener, os.Hostname); err != nil {
+				return err
+			}
+			settings.Dir, settings.Listener, settings.Hosts = shared.dir, listener, ownAddresses()
+			return server.Run(command.Context(), settings)
+		},
+	}
+	shared.declare(command, "/var/lib/bobbin/manager", ":7340")
+	flags := command.Flags()
+	flags.StringArrayVar(&pools, "pool", nil, "a `pool`, as NAME[,weight=W][,min_cpus=N][,mode=fifo|fair]; a user's own has their name")
+	flags.IntVar(&settings.Policy.MaxQueued, "max-queued-jobs", 10_000, "refuse new jobs while this `many` wait to start")
+	flags.DurationVar(&settings.Policy.NodeLostAfter, "node-lost-after", time.Minute, "rerun a silent node's work elsewhere after this `time`")
+	flags.Uint32Var(&settings.FirstUID, "first-uid", firstUID, "the first `uid` of the range that users' tasks run as")
+	return command
+}
+
+// ownAddresses lets clients dial any of the host's addresses.
+func ownAddresses() (hosts []string) {
+	addresses, _ := net.InterfaceAddrs() // without them, the names are still good
+	for _, address := range addresses {
+		if network, ok := address.(*net.IPNet); ok {
+			hosts = append(hosts, network.IP.String())
+		}
+	}
+	return hosts
+}
+
+func parsePools(typed []string) (map[string]scheduler.Pool, error) {
+	pools := map[string]scheduler.Pool{}
+	for _, text := range typed {
+		parts := strings.Split(text, ",")
+		var pool scheduler.Pool
+		for _, part := range parts[1:] {
+			key, value, _ := strings.Cut(strings.TrimSpace(part), "=")
+			number, err := strconv.ParseFloat(value, 64)
+			switch positive := err == nil && number > 0 && number < 1e9; {
+			case key == "weight" && positive:
+				pool.Weight = number
+			case key == "min_cpus" && positive:
+				pool.MinCPUMillis = int64(number * 1000)
+			case key == "mode" && (strings.EqualFold(value, "fair") || strings.EqualFold(value, "fifo")):
+				pool.Fair = strings.EqualFold(value, "fair")
+			default:
+				return nil, usagef("--pool %s: %q is none of weight=W, min_cpus=N, mode=fifo and mode=fair", text, part)
+			}
+		}
+		pools[strings.TrimSpace(parts[0])] = pool
+	}
+	return pools, nil
+}

@@ -1,0 +1,111 @@
+package devcluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+	"time"
+)
+
+const (
+	restartPause = 100 * time.Millisecond
+	// A child that dies this soon after its start is given a longer pause.
+	crashLoop    = time.Second
+	stopPatience = 10 * time.Second
+)
+
+// child is a daemon that is restarted until it is stopped.
+type child struct {
+	dir    string
+	cancel context.CancelFunc
+	done   chan struct{}
+}
+
+// supervise calls died each time that the daemon ends by itself.
+func supervise(dir string, command func() *exec.Cmd, died func(error)) *child {
+	ctx, cancel := context.WithCancel(context.Background())
+	c := &child{dir, cancel, make(chan struct{})}
+	go func() {
+		defer close(c.done)
+		defer os.Remove(filepath.Join(dir, "pid"))
+		// The signal for the parent's death is sent when the thread that started the child ends.
+		runtime.LockOSThread()
+		for ctx.Err() == nil {
+			started, pause := time.Now(), restartPause
+			if err := c.runOnce(ctx, command()); ctx.Err() == nil {
+				died(fmt.Errorf("%s stopped (%w): %s", filepath.Base(dir), err, c.lastWords()))
+			}
+			if time.Since(started) < crashLoop {
+				pause = crashLoop
+			}
+			select {
+			case <-ctx.Done():
+			case <-time.After(pause):
+			}
+		}
+	}()
+	return c
+}
+
+func (c *child) logPath() string { return filepath.Join(c.dir, "log") }
+
+func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
+	if err := os.MkdirAll(c.dir, 0o700); err != nil {
+		return err
+	}
+	log, err := os.OpenFile(c.logPath(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	command.Stdout, command.Stderr = log, log
+	// In a group of its own, it does not get the terminal's Ctrl-C, and can be stopped in order.
+	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
+	if err := command.Start(); err != nil {
+		return err
+	}
+	exited := make(chan struct{})
+	defer close(exited)
+	defer context.AfterFunc(ctx, func() {
+		// These fail only for a process that has ended. A frozen one must run to see the TERM.
+		_, _ = command.Process.Signal(syscall.SIGTERM), command.Process.Signal(syscall.SIGCONT)
+		select {
+		case <-exited:
+		case <-time.After(stopPatience):
+			_ = command.Process.Kill()
+		}
+	})()
+	pidErr := os.WriteFile(filepath.Join(c.dir, "pid"), fmt.Appendln(nil, command.Process.Pid), 0o644)
+	return cmp.Or(command.Wait(), pidErr, errors.New("exit status 0"))
+}
+
+func (c *child) lastWords() string {
+	const most = 400
+	file, err := os.Open(c.logPath())
+	if err != nil {
+		return err.Error()
+	}
+	defer file.Close()
+	// A short log is read from its start.
+	_, _ = file.Seek(-most, io.SeekEnd)
+	text, _ := io.ReadAll(file)
+	lines := strings.Split(strings.TrimSpace(string(text)), "\n")
+	return fmt.Sprintf("%s (more in %s)", lines[len(lines)-1], c.logPath())
+}
+
+func stop(children ...*child) {
+	for _, c := range children {
+		c.cancel()
+	}
+	for _, c := range children {
+		<-c.done
+	}
+}
