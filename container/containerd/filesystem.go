@@ -14,6 +14,7 @@ import (
 	"github.com/containerd/containerd/api/types"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container/executor"
 )
 
@@ -150,7 +151,7 @@ func withAccount(file, name string, number uint32, entry func(name string) strin
 
 func (f *filesystem) writeNetworkFiles() {
 	hosts := []byte("127.0.0.1 localhost\n::1 localhost\n")
-	if f.spec.HostNetwork {
+	if f.spec.Network == v1.StageSpec_HOST {
 		// A host may lack either file.
 		if own, err := os.ReadFile("/etc/hosts"); err == nil {
 			hosts = append(own, '\n')

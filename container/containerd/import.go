@@ -16,7 +16,7 @@ import (
 
 // ImportImage installs the image in a tar file of docker save or of an OCI layout, which may be
 // compressed with gzip or zstd, under a name and for one user. It returns the size of its layers.
-func (r *Runtime) ImportImage(ctx context.Context, name, user string, file io.Reader) (diskBytes int64, err error) {
+func (r *Runtime) ImportImage(ctx context.Context, name, user string, file io.Reader, room ...func(total int64) error) (diskBytes int64, err error) {
 	return r.install(ctx, name, user, func(ctx context.Context, in *installation) (int64, error) {
 		index, err := in.readArchive(quiet(ctx), file)
 		if err != nil {

@@ -89,7 +89,7 @@ func TestHostNetwork(t *testing.T) {
 	wantFailure(t, n.wait(n.start(n.shell(script))), v1.Failure_EXIT_CODE, 1, "")
 
 	spec := n.shell(script)
-	spec.HostNetwork = true
+	spec.Network = v1.StageSpec_HOST
 	resolver, _ := os.ReadFile("/etc/resolv.conf")
 	equal(t, "resolver", n.output(spec), strings.TrimSpace(string(resolver)))
 }

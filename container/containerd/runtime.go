@@ -63,6 +63,12 @@ type Config struct {
 	PidsLimit int64
 	// Allow32Bit lets 32-bit programs run, and makes every launch slower.
 	Allow32Bit bool
+	// CNIBinDirs hold the CNI plugins. They default to /opt/cni/bin and /usr/lib/cni.
+	CNIBinDirs []string
+	// BridgeSubnet holds the addresses of tasks with a bridge network. It defaults to 10.213.0.0/16.
+	BridgeSubnet string
+	// CDIDirs hold the files that describe devices. They default to /etc/cdi and /var/run/cdi.
+	CDIDirs []string
 }
 
 // Cgroup returns CgroupParent or, without one, a cgroup that is named after Dir.

@@ -13,6 +13,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container/executor"
 )
 
@@ -36,9 +37,19 @@ type Spec struct {
 	// CPUMillis is a weight, and Memory a limit in bytes. Zero sets none.
 	CPUMillis, Memory int64
 	// Image is a name given to PullImage or ImportImage. Without one, the task has the host's programs.
-	Image       string
+	Image   string
+	Network v1.StageSpec_Network
+	Mounts  []Mount
+	// Disk limits, in bytes, all that the task writes but its logs. Zero sets none.
+	Disk int64
+	// Root runs the task as uid 0, with the capabilities that package managers need. It needs an Image.
+	Root bool
+	// Devices are qualified CDI names, as Runtime.Devices returns them.
+	Devices []string
+	// Secrets are KEY=VALUE, like Env, which they override. They are never written to a disk.
+	Secrets []string
+	// HostNetwork is ignored: set Network.
 	HostNetwork bool
-	Mounts      []Mount
 }
 
 func (s Spec) owner() owner { return owner{int(s.UID), int(s.GID)} }
@@ -124,7 +135,7 @@ func (r *Runtime) ociSpec(ctx context.Context, spec Spec, files *filesystem) (*s
 	if r.host.cgroup2 {
 		s.Linux.Namespaces = append(s.Linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
 	}
-	if spec.HostNetwork {
+	if spec.Network == v1.StageSpec_HOST {
 		s.Linux.Namespaces = slices.DeleteFunc(s.Linux.Namespaces, func(n specs.LinuxNamespace) bool {
 			return n.Type == specs.NetworkNamespace
 		})
