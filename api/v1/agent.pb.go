@@ -9,6 +9,7 @@ package v1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -78,7 +79,7 @@ func (x Report_Phase) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Report_Phase.Descriptor instead.
 func (Report_Phase) EnumDescriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{11, 0}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{14, 0}
 }
 
 type Call_Cache_Action int32
@@ -127,7 +128,156 @@ func (x Call_Cache_Action) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Call_Cache_Action.Descriptor instead.
 func (Call_Cache_Action) EnumDescriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{12, 1, 0}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{15, 1, 0}
+}
+
+type JoinRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Instance      string                 `protobuf:"bytes,2,opt,name=instance,proto3" json:"instance,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *JoinRequest) Reset() {
+	*x = JoinRequest{}
+	mi := &file_api_v1_agent_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *JoinRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*JoinRequest) ProtoMessage() {}
+
+func (x *JoinRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_agent_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
+func (*JoinRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *JoinRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *JoinRequest) GetInstance() string {
+	if x != nil {
+		return x.Instance
+	}
+	return ""
+}
+
+type RenewIdentityRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenewIdentityRequest) Reset() {
+	*x = RenewIdentityRequest{}
+	mi := &file_api_v1_agent_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenewIdentityRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenewIdentityRequest) ProtoMessage() {}
+
+func (x *RenewIdentityRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_agent_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenewIdentityRequest.ProtoReflect.Descriptor instead.
+func (*RenewIdentityRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{1}
+}
+
+// Identity is how one node proves who it is.
+type Identity struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Token         string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Issued        *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=issued,proto3" json:"issued,omitempty"`
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires,proto3" json:"expires,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Identity) Reset() {
+	*x = Identity{}
+	mi := &file_api_v1_agent_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Identity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Identity) ProtoMessage() {}
+
+func (x *Identity) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_agent_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Identity.ProtoReflect.Descriptor instead.
+func (*Identity) Descriptor() ([]byte, []int) {
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Identity) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *Identity) GetIssued() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Issued
+	}
+	return nil
+}
+
+func (x *Identity) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
 }
 
 type AgentMessage struct {
@@ -147,7 +297,7 @@ type AgentMessage struct {
 
 func (x *AgentMessage) Reset() {
 	*x = AgentMessage{}
-	mi := &file_api_v1_agent_proto_msgTypes[0]
+	mi := &file_api_v1_agent_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -159,7 +309,7 @@ func (x *AgentMessage) String() string {
 func (*AgentMessage) ProtoMessage() {}
 
 func (x *AgentMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[0]
+	mi := &file_api_v1_agent_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -172,7 +322,7 @@ func (x *AgentMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AgentMessage.ProtoReflect.Descriptor instead.
 func (*AgentMessage) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{0}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *AgentMessage) GetKind() isAgentMessage_Kind {
@@ -296,7 +446,7 @@ type ManagerMessage struct {
 
 func (x *ManagerMessage) Reset() {
 	*x = ManagerMessage{}
-	mi := &file_api_v1_agent_proto_msgTypes[1]
+	mi := &file_api_v1_agent_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -308,7 +458,7 @@ func (x *ManagerMessage) String() string {
 func (*ManagerMessage) ProtoMessage() {}
 
 func (x *ManagerMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[1]
+	mi := &file_api_v1_agent_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -321,7 +471,7 @@ func (x *ManagerMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ManagerMessage.ProtoReflect.Descriptor instead.
 func (*ManagerMessage) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{1}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ManagerMessage) GetKind() isManagerMessage_Kind {
@@ -468,16 +618,19 @@ type Hello struct {
 	Peer     *Peer     `protobuf:"bytes,6,opt,name=peer,proto3" json:"peer,omitempty"`
 	Problem  string    `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
 	// A report on each follows.
-	Containers    []string   `protobuf:"bytes,8,rep,name=containers,proto3" json:"containers,omitempty"`
-	Jobs          []string   `protobuf:"bytes,9,rep,name=jobs,proto3" json:"jobs,omitempty"`
-	Cache         []*Holding `protobuf:"bytes,10,rep,name=cache,proto3" json:"cache,omitempty"`
+	Containers []string          `protobuf:"bytes,8,rep,name=containers,proto3" json:"containers,omitempty"`
+	Jobs       []string          `protobuf:"bytes,9,rep,name=jobs,proto3" json:"jobs,omitempty"`
+	Cache      []*Holding        `protobuf:"bytes,10,rep,name=cache,proto3" json:"cache,omitempty"`
+	Labels     map[string]string `protobuf:"bytes,11,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Why it cannot give tasks a bridge network.
+	BridgeProblem string `protobuf:"bytes,12,opt,name=bridge_problem,json=bridgeProblem,proto3" json:"bridge_problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_api_v1_agent_proto_msgTypes[2]
+	mi := &file_api_v1_agent_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -489,7 +642,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[2]
+	mi := &file_api_v1_agent_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -502,7 +655,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Hello) GetProtocol() int32 {
@@ -575,17 +728,33 @@ func (x *Hello) GetCache() []*Holding {
 	return nil
 }
 
+func (x *Hello) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Hello) GetBridgeProblem() string {
+	if x != nil {
+		return x.BridgeProblem
+	}
+	return ""
+}
+
 type Heartbeat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// From a node: why it can take no work.
-	Problem       string `protobuf:"bytes,1,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,1,opt,name=problem,proto3" json:"problem,omitempty"`
+	// From a node, when it has changed.
+	Space         *Space `protobuf:"bytes,2,opt,name=space,proto3" json:"space,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Heartbeat) Reset() {
 	*x = Heartbeat{}
-	mi := &file_api_v1_agent_proto_msgTypes[3]
+	mi := &file_api_v1_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -597,7 +766,7 @@ func (x *Heartbeat) String() string {
 func (*Heartbeat) ProtoMessage() {}
 
 func (x *Heartbeat) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[3]
+	mi := &file_api_v1_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -610,7 +779,7 @@ func (x *Heartbeat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Heartbeat.ProtoReflect.Descriptor instead.
 func (*Heartbeat) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Heartbeat) GetProblem() string {
@@ -618,6 +787,13 @@ func (x *Heartbeat) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *Heartbeat) GetSpace() *Space {
+	if x != nil {
+		return x.Space
+	}
+	return nil
 }
 
 type Peer struct {
@@ -633,7 +809,7 @@ type Peer struct {
 
 func (x *Peer) Reset() {
 	*x = Peer{}
-	mi := &file_api_v1_agent_proto_msgTypes[4]
+	mi := &file_api_v1_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +821,7 @@ func (x *Peer) String() string {
 func (*Peer) ProtoMessage() {}
 
 func (x *Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[4]
+	mi := &file_api_v1_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +834,7 @@ func (x *Peer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Peer.ProtoReflect.Descriptor instead.
 func (*Peer) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Peer) GetNode() string {
@@ -693,7 +869,7 @@ type Holding struct {
 
 func (x *Holding) Reset() {
 	*x = Holding{}
-	mi := &file_api_v1_agent_proto_msgTypes[5]
+	mi := &file_api_v1_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -705,7 +881,7 @@ func (x *Holding) String() string {
 func (*Holding) ProtoMessage() {}
 
 func (x *Holding) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[5]
+	mi := &file_api_v1_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -718,7 +894,7 @@ func (x *Holding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Holding.ProtoReflect.Descriptor instead.
 func (*Holding) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Holding) GetKey() string {
@@ -745,7 +921,7 @@ type CacheChange struct {
 
 func (x *CacheChange) Reset() {
 	*x = CacheChange{}
-	mi := &file_api_v1_agent_proto_msgTypes[6]
+	mi := &file_api_v1_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -757,7 +933,7 @@ func (x *CacheChange) String() string {
 func (*CacheChange) ProtoMessage() {}
 
 func (x *CacheChange) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[6]
+	mi := &file_api_v1_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -770,7 +946,7 @@ func (x *CacheChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheChange.ProtoReflect.Descriptor instead.
 func (*CacheChange) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CacheChange) GetAdded() []*Holding {
@@ -802,7 +978,7 @@ type Pin struct {
 
 func (x *Pin) Reset() {
 	*x = Pin{}
-	mi := &file_api_v1_agent_proto_msgTypes[7]
+	mi := &file_api_v1_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -814,7 +990,7 @@ func (x *Pin) String() string {
 func (*Pin) ProtoMessage() {}
 
 func (x *Pin) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[7]
+	mi := &file_api_v1_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -827,7 +1003,7 @@ func (x *Pin) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pin.ProtoReflect.Descriptor instead.
 func (*Pin) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Pin) GetJob() string {
@@ -897,13 +1073,16 @@ type Assignment struct {
 	Publication *Publication `protobuf:"bytes,18,opt,name=publication,proto3" json:"publication,omitempty"`
 	// Report also when only the logs have grown, for the stall timeout.
 	ReportActivity bool `protobuf:"varint,19,opt,name=report_activity,json=reportActivity,proto3" json:"report_activity,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Names only: the node asks for the values at the launch.
+	Secrets       map[string]string `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Root          bool              `protobuf:"varint,21,opt,name=root,proto3" json:"root,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_api_v1_agent_proto_msgTypes[8]
+	mi := &file_api_v1_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -915,7 +1094,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[8]
+	mi := &file_api_v1_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -928,7 +1107,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Assignment) GetAttempt() string {
@@ -1064,6 +1243,20 @@ func (x *Assignment) GetReportActivity() bool {
 	return false
 }
 
+func (x *Assignment) GetSecrets() map[string]string {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+func (x *Assignment) GetRoot() bool {
+	if x != nil {
+		return x.Root
+	}
+	return false
+}
+
 // Input says where the outputs of one upstream stage are.
 type Input struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1078,7 +1271,7 @@ type Input struct {
 
 func (x *Input) Reset() {
 	*x = Input{}
-	mi := &file_api_v1_agent_proto_msgTypes[9]
+	mi := &file_api_v1_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1090,7 +1283,7 @@ func (x *Input) String() string {
 func (*Input) ProtoMessage() {}
 
 func (x *Input) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[9]
+	mi := &file_api_v1_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1103,7 +1296,7 @@ func (x *Input) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Input.ProtoReflect.Descriptor instead.
 func (*Input) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Input) GetResource() string {
@@ -1139,7 +1332,7 @@ type Publication struct {
 
 func (x *Publication) Reset() {
 	*x = Publication{}
-	mi := &file_api_v1_agent_proto_msgTypes[10]
+	mi := &file_api_v1_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1151,7 +1344,7 @@ func (x *Publication) String() string {
 func (*Publication) ProtoMessage() {}
 
 func (x *Publication) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[10]
+	mi := &file_api_v1_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1164,7 +1357,7 @@ func (x *Publication) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Publication.ProtoReflect.Descriptor instead.
 func (*Publication) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Publication) GetTarget() *Publish {
@@ -1207,7 +1400,7 @@ type Report struct {
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_api_v1_agent_proto_msgTypes[11]
+	mi := &file_api_v1_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1219,7 +1412,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[11]
+	mi := &file_api_v1_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1232,7 +1425,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Report) GetAttempt() string {
@@ -1312,7 +1505,7 @@ type Call struct {
 
 func (x *Call) Reset() {
 	*x = Call{}
-	mi := &file_api_v1_agent_proto_msgTypes[12]
+	mi := &file_api_v1_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +1517,7 @@ func (x *Call) String() string {
 func (*Call) ProtoMessage() {}
 
 func (x *Call) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[12]
+	mi := &file_api_v1_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +1530,7 @@ func (x *Call) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call.ProtoReflect.Descriptor instead.
 func (*Call) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Call) GetId() string {
@@ -1400,7 +1593,7 @@ type AnswerRequest struct {
 
 func (x *AnswerRequest) Reset() {
 	*x = AnswerRequest{}
-	mi := &file_api_v1_agent_proto_msgTypes[13]
+	mi := &file_api_v1_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1412,7 +1605,7 @@ func (x *AnswerRequest) String() string {
 func (*AnswerRequest) ProtoMessage() {}
 
 func (x *AnswerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[13]
+	mi := &file_api_v1_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1425,7 +1618,7 @@ func (x *AnswerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerRequest.ProtoReflect.Descriptor instead.
 func (*AnswerRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AnswerRequest) GetCall() string {
@@ -1457,7 +1650,7 @@ type AnswerResponse struct {
 
 func (x *AnswerResponse) Reset() {
 	*x = AnswerResponse{}
-	mi := &file_api_v1_agent_proto_msgTypes[14]
+	mi := &file_api_v1_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1469,7 +1662,7 @@ func (x *AnswerResponse) String() string {
 func (*AnswerResponse) ProtoMessage() {}
 
 func (x *AnswerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[14]
+	mi := &file_api_v1_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1482,14 +1675,14 @@ func (x *AnswerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerResponse.ProtoReflect.Descriptor instead.
 func (*AnswerResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{17}
 }
 
 type GetCredentialRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Job   string                 `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
 	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// What it is wanted for; it must lie under the credential's prefix.
+	// What it is wanted for, which must lie under the credential's prefix. Empty for a secret.
 	Source        string `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1497,7 +1690,7 @@ type GetCredentialRequest struct {
 
 func (x *GetCredentialRequest) Reset() {
 	*x = GetCredentialRequest{}
-	mi := &file_api_v1_agent_proto_msgTypes[15]
+	mi := &file_api_v1_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1509,7 +1702,7 @@ func (x *GetCredentialRequest) String() string {
 func (*GetCredentialRequest) ProtoMessage() {}
 
 func (x *GetCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[15]
+	mi := &file_api_v1_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1522,7 +1715,7 @@ func (x *GetCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCredentialRequest.ProtoReflect.Descriptor instead.
 func (*GetCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GetCredentialRequest) GetJob() string {
@@ -1555,7 +1748,7 @@ type GetCredentialResponse struct {
 
 func (x *GetCredentialResponse) Reset() {
 	*x = GetCredentialResponse{}
-	mi := &file_api_v1_agent_proto_msgTypes[16]
+	mi := &file_api_v1_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +1760,7 @@ func (x *GetCredentialResponse) String() string {
 func (*GetCredentialResponse) ProtoMessage() {}
 
 func (x *GetCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[16]
+	mi := &file_api_v1_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +1773,7 @@ func (x *GetCredentialResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCredentialResponse.ProtoReflect.Descriptor instead.
 func (*GetCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetCredentialResponse) GetCredential() *Credential {
@@ -1601,7 +1794,7 @@ type ReadEntryRequest struct {
 
 func (x *ReadEntryRequest) Reset() {
 	*x = ReadEntryRequest{}
-	mi := &file_api_v1_agent_proto_msgTypes[17]
+	mi := &file_api_v1_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1613,7 +1806,7 @@ func (x *ReadEntryRequest) String() string {
 func (*ReadEntryRequest) ProtoMessage() {}
 
 func (x *ReadEntryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[17]
+	mi := &file_api_v1_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1626,7 +1819,7 @@ func (x *ReadEntryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadEntryRequest.ProtoReflect.Descriptor instead.
 func (*ReadEntryRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ReadEntryRequest) GetJob() string {
@@ -1661,7 +1854,7 @@ type ReadOutputsRequest struct {
 
 func (x *ReadOutputsRequest) Reset() {
 	*x = ReadOutputsRequest{}
-	mi := &file_api_v1_agent_proto_msgTypes[18]
+	mi := &file_api_v1_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1673,7 +1866,7 @@ func (x *ReadOutputsRequest) String() string {
 func (*ReadOutputsRequest) ProtoMessage() {}
 
 func (x *ReadOutputsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[18]
+	mi := &file_api_v1_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1686,7 +1879,7 @@ func (x *ReadOutputsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputsRequest.ProtoReflect.Descriptor instead.
 func (*ReadOutputsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ReadOutputsRequest) GetJob() string {
@@ -1720,7 +1913,7 @@ type Input_Location struct {
 
 func (x *Input_Location) Reset() {
 	*x = Input_Location{}
-	mi := &file_api_v1_agent_proto_msgTypes[19]
+	mi := &file_api_v1_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1732,7 +1925,7 @@ func (x *Input_Location) String() string {
 func (*Input_Location) ProtoMessage() {}
 
 func (x *Input_Location) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[19]
+	mi := &file_api_v1_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1745,7 +1938,7 @@ func (x *Input_Location) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Input_Location.ProtoReflect.Descriptor instead.
 func (*Input_Location) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{9, 0}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{12, 0}
 }
 
 func (x *Input_Location) GetPeer() *Peer {
@@ -1772,7 +1965,7 @@ type Publication_Part struct {
 
 func (x *Publication_Part) Reset() {
 	*x = Publication_Part{}
-	mi := &file_api_v1_agent_proto_msgTypes[20]
+	mi := &file_api_v1_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1784,7 +1977,7 @@ func (x *Publication_Part) String() string {
 func (*Publication_Part) ProtoMessage() {}
 
 func (x *Publication_Part) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[20]
+	mi := &file_api_v1_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1797,7 +1990,7 @@ func (x *Publication_Part) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Publication_Part.ProtoReflect.Descriptor instead.
 func (*Publication_Part) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{10, 0}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{13, 0}
 }
 
 func (x *Publication_Part) GetIndex() int32 {
@@ -1827,7 +2020,7 @@ type Call_Tail struct {
 
 func (x *Call_Tail) Reset() {
 	*x = Call_Tail{}
-	mi := &file_api_v1_agent_proto_msgTypes[21]
+	mi := &file_api_v1_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1839,7 +2032,7 @@ func (x *Call_Tail) String() string {
 func (*Call_Tail) ProtoMessage() {}
 
 func (x *Call_Tail) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[21]
+	mi := &file_api_v1_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1852,7 +2045,7 @@ func (x *Call_Tail) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call_Tail.ProtoReflect.Descriptor instead.
 func (*Call_Tail) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{12, 0}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{15, 0}
 }
 
 func (x *Call_Tail) GetAttempt() string {
@@ -1894,7 +2087,7 @@ type Call_Cache struct {
 
 func (x *Call_Cache) Reset() {
 	*x = Call_Cache{}
-	mi := &file_api_v1_agent_proto_msgTypes[22]
+	mi := &file_api_v1_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1906,7 +2099,7 @@ func (x *Call_Cache) String() string {
 func (*Call_Cache) ProtoMessage() {}
 
 func (x *Call_Cache) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_agent_proto_msgTypes[22]
+	mi := &file_api_v1_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1919,7 +2112,7 @@ func (x *Call_Cache) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call_Cache.ProtoReflect.Descriptor instead.
 func (*Call_Cache) Descriptor() ([]byte, []int) {
-	return file_api_v1_agent_proto_rawDescGZIP(), []int{12, 1}
+	return file_api_v1_agent_proto_rawDescGZIP(), []int{15, 1}
 }
 
 func (x *Call_Cache) GetAction() Call_Cache_Action {
@@ -1947,7 +2140,15 @@ var File_api_v1_agent_proto protoreflect.FileDescriptor
 
 const file_api_v1_agent_proto_rawDesc = "" +
 	"\n" +
-	"\x12api/v1/agent.proto\x12\tbobbin.v1\x1a\x14api/v1/cluster.proto\x1a\x10api/v1/job.proto\x1a\x11api/v1/spec.proto\"\x9a\x02\n" +
+	"\x12api/v1/agent.proto\x12\tbobbin.v1\x1a\x14api/v1/cluster.proto\x1a\x10api/v1/job.proto\x1a\x11api/v1/spec.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"=\n" +
+	"\vJoinRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
+	"\binstance\x18\x02 \x01(\tR\binstance\"\x16\n" +
+	"\x14RenewIdentityRequest\"\x8a\x01\n" +
+	"\bIdentity\x12\x14\n" +
+	"\x05token\x18\x01 \x01(\tR\x05token\x122\n" +
+	"\x06issued\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x06issued\x124\n" +
+	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\x9a\x02\n" +
 	"\fAgentMessage\x12(\n" +
 	"\x05hello\x18\x01 \x01(\v2\x10.bobbin.v1.HelloH\x00R\x05hello\x124\n" +
 	"\theartbeat\x18\x02 \x01(\v2\x14.bobbin.v1.HeartbeatH\x00R\theartbeat\x12+\n" +
@@ -1967,7 +2168,7 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"\n" +
 	"finish_job\x18\a \x01(\tH\x00R\tfinishJob\x12%\n" +
 	"\x04call\x18\b \x01(\v2\x0f.bobbin.v1.CallH\x00R\x04callB\x06\n" +
-	"\x04kind\"\xb5\x02\n" +
+	"\x04kind\"\xcd\x03\n" +
 	"\x05Hello\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\x05R\bprotocol\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1a\n" +
@@ -1981,9 +2182,15 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"containers\x12\x12\n" +
 	"\x04jobs\x18\t \x03(\tR\x04jobs\x12(\n" +
 	"\x05cache\x18\n" +
-	" \x03(\v2\x12.bobbin.v1.HoldingR\x05cache\"%\n" +
+	" \x03(\v2\x12.bobbin.v1.HoldingR\x05cache\x124\n" +
+	"\x06labels\x18\v \x03(\v2\x1c.bobbin.v1.Hello.LabelsEntryR\x06labels\x12%\n" +
+	"\x0ebridge_problem\x18\f \x01(\tR\rbridgeProblem\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"M\n" +
 	"\tHeartbeat\x12\x18\n" +
-	"\aproblem\x18\x01 \x01(\tR\aproblem\"c\n" +
+	"\aproblem\x18\x01 \x01(\tR\aproblem\x12&\n" +
+	"\x05space\x18\x02 \x01(\v2\x10.bobbin.v1.SpaceR\x05space\"c\n" +
 	"\x04Peer\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12-\n" +
@@ -2000,7 +2207,7 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"source_key\x18\x02 \x01(\tR\tsourceKey\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\tR\x06digest\x12\x18\n" +
 	"\aversion\x18\x04 \x01(\tR\aversion\x12%\n" +
-	"\x05peers\x18\x05 \x03(\v2\x0f.bobbin.v1.PeerR\x05peers\"\xac\x05\n" +
+	"\x05peers\x18\x05 \x03(\v2\x0f.bobbin.v1.PeerR\x05peers\"\xba\x06\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\aattempt\x18\x01 \x01(\tR\aattempt\x12\x10\n" +
@@ -2025,7 +2232,12 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"partitions\x12!\n" +
 	"\fdriver_token\x18\x11 \x01(\tR\vdriverToken\x128\n" +
 	"\vpublication\x18\x12 \x01(\v2\x16.bobbin.v1.PublicationR\vpublication\x12'\n" +
-	"\x0freport_activity\x18\x13 \x01(\bR\x0ereportActivity\"\xda\x01\n" +
+	"\x0freport_activity\x18\x13 \x01(\bR\x0ereportActivity\x12<\n" +
+	"\asecrets\x18\x14 \x03(\v2\".bobbin.v1.Assignment.SecretsEntryR\asecrets\x12\x12\n" +
+	"\x04root\x18\x15 \x01(\bR\x04root\x1a:\n" +
+	"\fSecretsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xda\x01\n" +
 	"\x05Input\x12\x1a\n" +
 	"\bresource\x18\x01 \x01(\tR\bresource\x127\n" +
 	"\tlocations\x18\x02 \x03(\v2\x19.bobbin.v1.Input.LocationR\tlocations\x12!\n" +
@@ -2102,8 +2314,10 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"\battempts\x18\x02 \x03(\tR\battempts\x12!\n" +
 	"\tpartition\x18\x03 \x01(\x05H\x00R\tpartition\x88\x01\x01B\f\n" +
 	"\n" +
-	"_partition2\xe8\x01\n" +
-	"\fAgentService\x12A\n" +
+	"_partition2\xe4\x02\n" +
+	"\fAgentService\x123\n" +
+	"\x04Join\x12\x16.bobbin.v1.JoinRequest\x1a\x13.bobbin.v1.Identity\x12E\n" +
+	"\rRenewIdentity\x12\x1f.bobbin.v1.RenewIdentityRequest\x1a\x13.bobbin.v1.Identity\x12A\n" +
 	"\aConnect\x12\x17.bobbin.v1.AgentMessage\x1a\x19.bobbin.v1.ManagerMessage(\x010\x01\x12A\n" +
 	"\x06Answer\x12\x18.bobbin.v1.AnswerRequest\x1a\x19.bobbin.v1.AnswerResponse(\x010\x01\x12R\n" +
 	"\rGetCredential\x12\x1f.bobbin.v1.GetCredentialRequest\x1a .bobbin.v1.GetCredentialResponse2\x8d\x01\n" +
@@ -2124,106 +2338,122 @@ func file_api_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_api_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_api_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_api_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_api_v1_agent_proto_goTypes = []any{
 	(Report_Phase)(0),             // 0: bobbin.v1.Report.Phase
 	(Call_Cache_Action)(0),        // 1: bobbin.v1.Call.Cache.Action
-	(*AgentMessage)(nil),          // 2: bobbin.v1.AgentMessage
-	(*ManagerMessage)(nil),        // 3: bobbin.v1.ManagerMessage
-	(*Hello)(nil),                 // 4: bobbin.v1.Hello
-	(*Heartbeat)(nil),             // 5: bobbin.v1.Heartbeat
-	(*Peer)(nil),                  // 6: bobbin.v1.Peer
-	(*Holding)(nil),               // 7: bobbin.v1.Holding
-	(*CacheChange)(nil),           // 8: bobbin.v1.CacheChange
-	(*Pin)(nil),                   // 9: bobbin.v1.Pin
-	(*Assignment)(nil),            // 10: bobbin.v1.Assignment
-	(*Input)(nil),                 // 11: bobbin.v1.Input
-	(*Publication)(nil),           // 12: bobbin.v1.Publication
-	(*Report)(nil),                // 13: bobbin.v1.Report
-	(*Call)(nil),                  // 14: bobbin.v1.Call
-	(*AnswerRequest)(nil),         // 15: bobbin.v1.AnswerRequest
-	(*AnswerResponse)(nil),        // 16: bobbin.v1.AnswerResponse
-	(*GetCredentialRequest)(nil),  // 17: bobbin.v1.GetCredentialRequest
-	(*GetCredentialResponse)(nil), // 18: bobbin.v1.GetCredentialResponse
-	(*ReadEntryRequest)(nil),      // 19: bobbin.v1.ReadEntryRequest
-	(*ReadOutputsRequest)(nil),    // 20: bobbin.v1.ReadOutputsRequest
-	(*Input_Location)(nil),        // 21: bobbin.v1.Input.Location
-	(*Publication_Part)(nil),      // 22: bobbin.v1.Publication.Part
-	(*Call_Tail)(nil),             // 23: bobbin.v1.Call.Tail
-	(*Call_Cache)(nil),            // 24: bobbin.v1.Call.Cache
-	(*Capacity)(nil),              // 25: bobbin.v1.Capacity
-	(*User)(nil),                  // 26: bobbin.v1.User
-	(StageSpec_Network)(0),        // 27: bobbin.v1.StageSpec.Network
-	(*Resource)(nil),              // 28: bobbin.v1.Resource
-	(*Publish)(nil),               // 29: bobbin.v1.Publish
-	(*ResourceStatus)(nil),        // 30: bobbin.v1.ResourceStatus
-	(*Failure)(nil),               // 31: bobbin.v1.Failure
-	(*Log)(nil),                   // 32: bobbin.v1.Log
-	(*Output)(nil),                // 33: bobbin.v1.Output
-	(*ReadLogsResponse)(nil),      // 34: bobbin.v1.ReadLogsResponse
-	(*CacheEntry)(nil),            // 35: bobbin.v1.CacheEntry
-	(*Credential)(nil),            // 36: bobbin.v1.Credential
-	(*Blob)(nil),                  // 37: bobbin.v1.Blob
-	(Stream)(0),                   // 38: bobbin.v1.Stream
-	(*Chunk)(nil),                 // 39: bobbin.v1.Chunk
+	(*JoinRequest)(nil),           // 2: bobbin.v1.JoinRequest
+	(*RenewIdentityRequest)(nil),  // 3: bobbin.v1.RenewIdentityRequest
+	(*Identity)(nil),              // 4: bobbin.v1.Identity
+	(*AgentMessage)(nil),          // 5: bobbin.v1.AgentMessage
+	(*ManagerMessage)(nil),        // 6: bobbin.v1.ManagerMessage
+	(*Hello)(nil),                 // 7: bobbin.v1.Hello
+	(*Heartbeat)(nil),             // 8: bobbin.v1.Heartbeat
+	(*Peer)(nil),                  // 9: bobbin.v1.Peer
+	(*Holding)(nil),               // 10: bobbin.v1.Holding
+	(*CacheChange)(nil),           // 11: bobbin.v1.CacheChange
+	(*Pin)(nil),                   // 12: bobbin.v1.Pin
+	(*Assignment)(nil),            // 13: bobbin.v1.Assignment
+	(*Input)(nil),                 // 14: bobbin.v1.Input
+	(*Publication)(nil),           // 15: bobbin.v1.Publication
+	(*Report)(nil),                // 16: bobbin.v1.Report
+	(*Call)(nil),                  // 17: bobbin.v1.Call
+	(*AnswerRequest)(nil),         // 18: bobbin.v1.AnswerRequest
+	(*AnswerResponse)(nil),        // 19: bobbin.v1.AnswerResponse
+	(*GetCredentialRequest)(nil),  // 20: bobbin.v1.GetCredentialRequest
+	(*GetCredentialResponse)(nil), // 21: bobbin.v1.GetCredentialResponse
+	(*ReadEntryRequest)(nil),      // 22: bobbin.v1.ReadEntryRequest
+	(*ReadOutputsRequest)(nil),    // 23: bobbin.v1.ReadOutputsRequest
+	nil,                           // 24: bobbin.v1.Hello.LabelsEntry
+	nil,                           // 25: bobbin.v1.Assignment.SecretsEntry
+	(*Input_Location)(nil),        // 26: bobbin.v1.Input.Location
+	(*Publication_Part)(nil),      // 27: bobbin.v1.Publication.Part
+	(*Call_Tail)(nil),             // 28: bobbin.v1.Call.Tail
+	(*Call_Cache)(nil),            // 29: bobbin.v1.Call.Cache
+	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
+	(*Capacity)(nil),              // 31: bobbin.v1.Capacity
+	(*Space)(nil),                 // 32: bobbin.v1.Space
+	(*User)(nil),                  // 33: bobbin.v1.User
+	(StageSpec_Network)(0),        // 34: bobbin.v1.StageSpec.Network
+	(*Resource)(nil),              // 35: bobbin.v1.Resource
+	(*Publish)(nil),               // 36: bobbin.v1.Publish
+	(*ResourceStatus)(nil),        // 37: bobbin.v1.ResourceStatus
+	(*Failure)(nil),               // 38: bobbin.v1.Failure
+	(*Log)(nil),                   // 39: bobbin.v1.Log
+	(*Output)(nil),                // 40: bobbin.v1.Output
+	(*ReadLogsResponse)(nil),      // 41: bobbin.v1.ReadLogsResponse
+	(*CacheEntry)(nil),            // 42: bobbin.v1.CacheEntry
+	(*Credential)(nil),            // 43: bobbin.v1.Credential
+	(*Blob)(nil),                  // 44: bobbin.v1.Blob
+	(Stream)(0),                   // 45: bobbin.v1.Stream
+	(*Chunk)(nil),                 // 46: bobbin.v1.Chunk
 }
 var file_api_v1_agent_proto_depIdxs = []int32{
-	4,  // 0: bobbin.v1.AgentMessage.hello:type_name -> bobbin.v1.Hello
-	5,  // 1: bobbin.v1.AgentMessage.heartbeat:type_name -> bobbin.v1.Heartbeat
-	13, // 2: bobbin.v1.AgentMessage.report:type_name -> bobbin.v1.Report
-	9,  // 3: bobbin.v1.AgentMessage.pin:type_name -> bobbin.v1.Pin
-	8,  // 4: bobbin.v1.AgentMessage.cache:type_name -> bobbin.v1.CacheChange
-	5,  // 5: bobbin.v1.ManagerMessage.heartbeat:type_name -> bobbin.v1.Heartbeat
-	10, // 6: bobbin.v1.ManagerMessage.start:type_name -> bobbin.v1.Assignment
-	9,  // 7: bobbin.v1.ManagerMessage.pin:type_name -> bobbin.v1.Pin
-	14, // 8: bobbin.v1.ManagerMessage.call:type_name -> bobbin.v1.Call
-	25, // 9: bobbin.v1.Hello.capacity:type_name -> bobbin.v1.Capacity
-	6,  // 10: bobbin.v1.Hello.peer:type_name -> bobbin.v1.Peer
-	7,  // 11: bobbin.v1.Hello.cache:type_name -> bobbin.v1.Holding
-	7,  // 12: bobbin.v1.CacheChange.added:type_name -> bobbin.v1.Holding
-	6,  // 13: bobbin.v1.Pin.peers:type_name -> bobbin.v1.Peer
-	26, // 14: bobbin.v1.Assignment.user:type_name -> bobbin.v1.User
-	25, // 15: bobbin.v1.Assignment.capacity:type_name -> bobbin.v1.Capacity
-	27, // 16: bobbin.v1.Assignment.network:type_name -> bobbin.v1.StageSpec.Network
-	28, // 17: bobbin.v1.Assignment.resources:type_name -> bobbin.v1.Resource
-	9,  // 18: bobbin.v1.Assignment.pins:type_name -> bobbin.v1.Pin
-	11, // 19: bobbin.v1.Assignment.inputs:type_name -> bobbin.v1.Input
-	12, // 20: bobbin.v1.Assignment.publication:type_name -> bobbin.v1.Publication
-	21, // 21: bobbin.v1.Input.locations:type_name -> bobbin.v1.Input.Location
-	29, // 22: bobbin.v1.Publication.target:type_name -> bobbin.v1.Publish
-	22, // 23: bobbin.v1.Publication.parts:type_name -> bobbin.v1.Publication.Part
-	0,  // 24: bobbin.v1.Report.phase:type_name -> bobbin.v1.Report.Phase
-	30, // 25: bobbin.v1.Report.resources:type_name -> bobbin.v1.ResourceStatus
-	31, // 26: bobbin.v1.Report.failure:type_name -> bobbin.v1.Failure
-	32, // 27: bobbin.v1.Report.stdout:type_name -> bobbin.v1.Log
-	32, // 28: bobbin.v1.Report.stderr:type_name -> bobbin.v1.Log
-	33, // 29: bobbin.v1.Report.output:type_name -> bobbin.v1.Output
-	23, // 30: bobbin.v1.Call.tail:type_name -> bobbin.v1.Call.Tail
-	24, // 31: bobbin.v1.Call.cache:type_name -> bobbin.v1.Call.Cache
-	34, // 32: bobbin.v1.AnswerRequest.log:type_name -> bobbin.v1.ReadLogsResponse
-	35, // 33: bobbin.v1.AnswerRequest.entries:type_name -> bobbin.v1.CacheEntry
-	36, // 34: bobbin.v1.GetCredentialResponse.credential:type_name -> bobbin.v1.Credential
-	28, // 35: bobbin.v1.ReadEntryRequest.resource:type_name -> bobbin.v1.Resource
-	6,  // 36: bobbin.v1.Input.Location.peer:type_name -> bobbin.v1.Peer
-	37, // 37: bobbin.v1.Publication.Part.blob:type_name -> bobbin.v1.Blob
-	38, // 38: bobbin.v1.Call.Tail.stream:type_name -> bobbin.v1.Stream
-	1,  // 39: bobbin.v1.Call.Cache.action:type_name -> bobbin.v1.Call.Cache.Action
-	26, // 40: bobbin.v1.Call.Cache.caller:type_name -> bobbin.v1.User
-	2,  // 41: bobbin.v1.AgentService.Connect:input_type -> bobbin.v1.AgentMessage
-	15, // 42: bobbin.v1.AgentService.Answer:input_type -> bobbin.v1.AnswerRequest
-	17, // 43: bobbin.v1.AgentService.GetCredential:input_type -> bobbin.v1.GetCredentialRequest
-	19, // 44: bobbin.v1.PeerService.ReadEntry:input_type -> bobbin.v1.ReadEntryRequest
-	20, // 45: bobbin.v1.PeerService.ReadOutputs:input_type -> bobbin.v1.ReadOutputsRequest
-	3,  // 46: bobbin.v1.AgentService.Connect:output_type -> bobbin.v1.ManagerMessage
-	16, // 47: bobbin.v1.AgentService.Answer:output_type -> bobbin.v1.AnswerResponse
-	18, // 48: bobbin.v1.AgentService.GetCredential:output_type -> bobbin.v1.GetCredentialResponse
-	39, // 49: bobbin.v1.PeerService.ReadEntry:output_type -> bobbin.v1.Chunk
-	39, // 50: bobbin.v1.PeerService.ReadOutputs:output_type -> bobbin.v1.Chunk
-	46, // [46:51] is the sub-list for method output_type
-	41, // [41:46] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	30, // 0: bobbin.v1.Identity.issued:type_name -> google.protobuf.Timestamp
+	30, // 1: bobbin.v1.Identity.expires:type_name -> google.protobuf.Timestamp
+	7,  // 2: bobbin.v1.AgentMessage.hello:type_name -> bobbin.v1.Hello
+	8,  // 3: bobbin.v1.AgentMessage.heartbeat:type_name -> bobbin.v1.Heartbeat
+	16, // 4: bobbin.v1.AgentMessage.report:type_name -> bobbin.v1.Report
+	12, // 5: bobbin.v1.AgentMessage.pin:type_name -> bobbin.v1.Pin
+	11, // 6: bobbin.v1.AgentMessage.cache:type_name -> bobbin.v1.CacheChange
+	8,  // 7: bobbin.v1.ManagerMessage.heartbeat:type_name -> bobbin.v1.Heartbeat
+	13, // 8: bobbin.v1.ManagerMessage.start:type_name -> bobbin.v1.Assignment
+	12, // 9: bobbin.v1.ManagerMessage.pin:type_name -> bobbin.v1.Pin
+	17, // 10: bobbin.v1.ManagerMessage.call:type_name -> bobbin.v1.Call
+	31, // 11: bobbin.v1.Hello.capacity:type_name -> bobbin.v1.Capacity
+	9,  // 12: bobbin.v1.Hello.peer:type_name -> bobbin.v1.Peer
+	10, // 13: bobbin.v1.Hello.cache:type_name -> bobbin.v1.Holding
+	24, // 14: bobbin.v1.Hello.labels:type_name -> bobbin.v1.Hello.LabelsEntry
+	32, // 15: bobbin.v1.Heartbeat.space:type_name -> bobbin.v1.Space
+	10, // 16: bobbin.v1.CacheChange.added:type_name -> bobbin.v1.Holding
+	9,  // 17: bobbin.v1.Pin.peers:type_name -> bobbin.v1.Peer
+	33, // 18: bobbin.v1.Assignment.user:type_name -> bobbin.v1.User
+	31, // 19: bobbin.v1.Assignment.capacity:type_name -> bobbin.v1.Capacity
+	34, // 20: bobbin.v1.Assignment.network:type_name -> bobbin.v1.StageSpec.Network
+	35, // 21: bobbin.v1.Assignment.resources:type_name -> bobbin.v1.Resource
+	12, // 22: bobbin.v1.Assignment.pins:type_name -> bobbin.v1.Pin
+	14, // 23: bobbin.v1.Assignment.inputs:type_name -> bobbin.v1.Input
+	15, // 24: bobbin.v1.Assignment.publication:type_name -> bobbin.v1.Publication
+	25, // 25: bobbin.v1.Assignment.secrets:type_name -> bobbin.v1.Assignment.SecretsEntry
+	26, // 26: bobbin.v1.Input.locations:type_name -> bobbin.v1.Input.Location
+	36, // 27: bobbin.v1.Publication.target:type_name -> bobbin.v1.Publish
+	27, // 28: bobbin.v1.Publication.parts:type_name -> bobbin.v1.Publication.Part
+	0,  // 29: bobbin.v1.Report.phase:type_name -> bobbin.v1.Report.Phase
+	37, // 30: bobbin.v1.Report.resources:type_name -> bobbin.v1.ResourceStatus
+	38, // 31: bobbin.v1.Report.failure:type_name -> bobbin.v1.Failure
+	39, // 32: bobbin.v1.Report.stdout:type_name -> bobbin.v1.Log
+	39, // 33: bobbin.v1.Report.stderr:type_name -> bobbin.v1.Log
+	40, // 34: bobbin.v1.Report.output:type_name -> bobbin.v1.Output
+	28, // 35: bobbin.v1.Call.tail:type_name -> bobbin.v1.Call.Tail
+	29, // 36: bobbin.v1.Call.cache:type_name -> bobbin.v1.Call.Cache
+	41, // 37: bobbin.v1.AnswerRequest.log:type_name -> bobbin.v1.ReadLogsResponse
+	42, // 38: bobbin.v1.AnswerRequest.entries:type_name -> bobbin.v1.CacheEntry
+	43, // 39: bobbin.v1.GetCredentialResponse.credential:type_name -> bobbin.v1.Credential
+	35, // 40: bobbin.v1.ReadEntryRequest.resource:type_name -> bobbin.v1.Resource
+	9,  // 41: bobbin.v1.Input.Location.peer:type_name -> bobbin.v1.Peer
+	44, // 42: bobbin.v1.Publication.Part.blob:type_name -> bobbin.v1.Blob
+	45, // 43: bobbin.v1.Call.Tail.stream:type_name -> bobbin.v1.Stream
+	1,  // 44: bobbin.v1.Call.Cache.action:type_name -> bobbin.v1.Call.Cache.Action
+	33, // 45: bobbin.v1.Call.Cache.caller:type_name -> bobbin.v1.User
+	2,  // 46: bobbin.v1.AgentService.Join:input_type -> bobbin.v1.JoinRequest
+	3,  // 47: bobbin.v1.AgentService.RenewIdentity:input_type -> bobbin.v1.RenewIdentityRequest
+	5,  // 48: bobbin.v1.AgentService.Connect:input_type -> bobbin.v1.AgentMessage
+	18, // 49: bobbin.v1.AgentService.Answer:input_type -> bobbin.v1.AnswerRequest
+	20, // 50: bobbin.v1.AgentService.GetCredential:input_type -> bobbin.v1.GetCredentialRequest
+	22, // 51: bobbin.v1.PeerService.ReadEntry:input_type -> bobbin.v1.ReadEntryRequest
+	23, // 52: bobbin.v1.PeerService.ReadOutputs:input_type -> bobbin.v1.ReadOutputsRequest
+	4,  // 53: bobbin.v1.AgentService.Join:output_type -> bobbin.v1.Identity
+	4,  // 54: bobbin.v1.AgentService.RenewIdentity:output_type -> bobbin.v1.Identity
+	6,  // 55: bobbin.v1.AgentService.Connect:output_type -> bobbin.v1.ManagerMessage
+	19, // 56: bobbin.v1.AgentService.Answer:output_type -> bobbin.v1.AnswerResponse
+	21, // 57: bobbin.v1.AgentService.GetCredential:output_type -> bobbin.v1.GetCredentialResponse
+	46, // 58: bobbin.v1.PeerService.ReadEntry:output_type -> bobbin.v1.Chunk
+	46, // 59: bobbin.v1.PeerService.ReadOutputs:output_type -> bobbin.v1.Chunk
+	53, // [53:60] is the sub-list for method output_type
+	46, // [46:53] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_agent_proto_init() }
@@ -2234,7 +2464,7 @@ func file_api_v1_agent_proto_init() {
 	file_api_v1_cluster_proto_init()
 	file_api_v1_job_proto_init()
 	file_api_v1_spec_proto_init()
-	file_api_v1_agent_proto_msgTypes[0].OneofWrappers = []any{
+	file_api_v1_agent_proto_msgTypes[3].OneofWrappers = []any{
 		(*AgentMessage_Hello)(nil),
 		(*AgentMessage_Heartbeat)(nil),
 		(*AgentMessage_Report)(nil),
@@ -2242,7 +2472,7 @@ func file_api_v1_agent_proto_init() {
 		(*AgentMessage_JobCleaned)(nil),
 		(*AgentMessage_Cache)(nil),
 	}
-	file_api_v1_agent_proto_msgTypes[1].OneofWrappers = []any{
+	file_api_v1_agent_proto_msgTypes[4].OneofWrappers = []any{
 		(*ManagerMessage_Heartbeat)(nil),
 		(*ManagerMessage_Start)(nil),
 		(*ManagerMessage_Proceed)(nil),
@@ -2252,19 +2482,19 @@ func file_api_v1_agent_proto_init() {
 		(*ManagerMessage_FinishJob)(nil),
 		(*ManagerMessage_Call)(nil),
 	}
-	file_api_v1_agent_proto_msgTypes[9].OneofWrappers = []any{}
-	file_api_v1_agent_proto_msgTypes[12].OneofWrappers = []any{
+	file_api_v1_agent_proto_msgTypes[12].OneofWrappers = []any{}
+	file_api_v1_agent_proto_msgTypes[15].OneofWrappers = []any{
 		(*Call_Tail_)(nil),
 		(*Call_Cache_)(nil),
 	}
-	file_api_v1_agent_proto_msgTypes[18].OneofWrappers = []any{}
+	file_api_v1_agent_proto_msgTypes[21].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_agent_proto_rawDesc), len(file_api_v1_agent_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   23,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

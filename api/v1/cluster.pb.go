@@ -9,6 +9,7 @@ package v1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -31,6 +32,7 @@ const (
 	Node_DISCONNECTED Node_State = 2
 	Node_UNHEALTHY    Node_State = 3
 	Node_LOST         Node_State = 4
+	Node_DRAINING     Node_State = 5
 )
 
 // Enum value maps for Node_State.
@@ -41,6 +43,7 @@ var (
 		2: "DISCONNECTED",
 		3: "UNHEALTHY",
 		4: "LOST",
+		5: "DRAINING",
 	}
 	Node_State_value = map[string]int32{
 		"STATE_UNSPECIFIED": 0,
@@ -48,6 +51,7 @@ var (
 		"DISCONNECTED":      2,
 		"UNHEALTHY":         3,
 		"LOST":              4,
+		"DRAINING":          5,
 	}
 )
 
@@ -86,6 +90,8 @@ const (
 	Credential_HTTP             Credential_Type = 2
 	Credential_GIT              Credential_Type = 3
 	Credential_REGISTRY         Credential_Type = 4
+	// For a task's environment.
+	Credential_SECRET Credential_Type = 5
 )
 
 // Enum value maps for Credential_Type.
@@ -96,6 +102,7 @@ var (
 		2: "HTTP",
 		3: "GIT",
 		4: "REGISTRY",
+		5: "SECRET",
 	}
 	Credential_Type_value = map[string]int32{
 		"TYPE_UNSPECIFIED": 0,
@@ -103,6 +110,7 @@ var (
 		"HTTP":             2,
 		"GIT":              3,
 		"REGISTRY":         4,
+		"SECRET":           5,
 	}
 )
 
@@ -130,13 +138,16 @@ func (x Credential_Type) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Credential_Type.Descriptor instead.
 func (Credential_Type) EnumDescriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{18, 0}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{35, 0}
 }
 
 type Capacity struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	CpuMillis     int64                  `protobuf:"varint,1,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
-	Memory        int64                  `protobuf:"varint,2,opt,name=memory,proto3" json:"memory,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	CpuMillis int64                  `protobuf:"varint,1,opt,name=cpu_millis,json=cpuMillis,proto3" json:"cpu_millis,omitempty"`
+	Memory    int64                  `protobuf:"varint,2,opt,name=memory,proto3" json:"memory,omitempty"`
+	Gpus      int64                  `protobuf:"varint,3,opt,name=gpus,proto3" json:"gpus,omitempty"`
+	// Scratch space.
+	Disk          int64 `protobuf:"varint,4,opt,name=disk,proto3" json:"disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -185,6 +196,20 @@ func (x *Capacity) GetMemory() int64 {
 	return 0
 }
 
+func (x *Capacity) GetGpus() int64 {
+	if x != nil {
+		return x.Gpus
+	}
+	return 0
+}
+
+func (x *Capacity) GetDisk() int64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -196,6 +221,8 @@ type Node struct {
 	Used          *Capacity              `protobuf:"bytes,6,opt,name=used,proto3" json:"used,omitempty"`
 	Containers    int32                  `protobuf:"varint,7,opt,name=containers,proto3" json:"containers,omitempty"`
 	LastSeen      *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=last_seen,json=lastSeen,proto3" json:"last_seen,omitempty"`
+	Labels        map[string]string      `protobuf:"bytes,9,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Space         *Space                 `protobuf:"bytes,10,opt,name=space,proto3" json:"space,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -286,6 +313,429 @@ func (x *Node) GetLastSeen() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Node) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Node) GetSpace() *Space {
+	if x != nil {
+		return x.Space
+	}
+	return nil
+}
+
+// Space is how full a node's cache is.
+type Space struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of all directories together.
+	Limit         int64        `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	Dirs          []*Space_Dir `protobuf:"bytes,2,rep,name=dirs,proto3" json:"dirs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Space) Reset() {
+	*x = Space{}
+	mi := &file_api_v1_cluster_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Space) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Space) ProtoMessage() {}
+
+func (x *Space) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Space.ProtoReflect.Descriptor instead.
+func (*Space) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Space) GetLimit() int64 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *Space) GetDirs() []*Space_Dir {
+	if x != nil {
+		return x.Dirs
+	}
+	return nil
+}
+
+type CreateJoinTokenRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// An hour when unset.
+	ValidFor      *durationpb.Duration `protobuf:"bytes,1,opt,name=valid_for,json=validFor,proto3" json:"valid_for,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateJoinTokenRequest) Reset() {
+	*x = CreateJoinTokenRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateJoinTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateJoinTokenRequest) ProtoMessage() {}
+
+func (x *CreateJoinTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateJoinTokenRequest.ProtoReflect.Descriptor instead.
+func (*CreateJoinTokenRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *CreateJoinTokenRequest) GetValidFor() *durationpb.Duration {
+	if x != nil {
+		return x.ValidFor
+	}
+	return nil
+}
+
+type CreateJoinTokenResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Token         string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expires,proto3" json:"expires,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateJoinTokenResponse) Reset() {
+	*x = CreateJoinTokenResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateJoinTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateJoinTokenResponse) ProtoMessage() {}
+
+func (x *CreateJoinTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateJoinTokenResponse.ProtoReflect.Descriptor instead.
+func (*CreateJoinTokenResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CreateJoinTokenResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *CreateJoinTokenResponse) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+type DrainNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What still depends on the node after this long is rerun elsewhere. An hour when unset.
+	Deadline      *durationpb.Duration `protobuf:"bytes,2,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DrainNodeRequest) Reset() {
+	*x = DrainNodeRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainNodeRequest) ProtoMessage() {}
+
+func (x *DrainNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainNodeRequest.ProtoReflect.Descriptor instead.
+func (*DrainNodeRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *DrainNodeRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *DrainNodeRequest) GetDeadline() *durationpb.Duration {
+	if x != nil {
+		return x.Deadline
+	}
+	return nil
+}
+
+type DrainNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DrainNodeResponse) Reset() {
+	*x = DrainNodeResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainNodeResponse) ProtoMessage() {}
+
+func (x *DrainNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainNodeResponse.ProtoReflect.Descriptor instead.
+func (*DrainNodeResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{6}
+}
+
+type ResumeNodeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeNodeRequest) Reset() {
+	*x = ResumeNodeRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeNodeRequest) ProtoMessage() {}
+
+func (x *ResumeNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeNodeRequest.ProtoReflect.Descriptor instead.
+func (*ResumeNodeRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ResumeNodeRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type ResumeNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeNodeResponse) Reset() {
+	*x = ResumeNodeResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeNodeResponse) ProtoMessage() {}
+
+func (x *ResumeNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeNodeResponse.ProtoReflect.Descriptor instead.
+func (*ResumeNodeResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{8}
+}
+
+type RemoveNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Also when it is running containers.
+	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveNodeRequest) Reset() {
+	*x = RemoveNodeRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveNodeRequest) ProtoMessage() {}
+
+func (x *RemoveNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveNodeRequest.ProtoReflect.Descriptor instead.
+func (*RemoveNodeRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *RemoveNodeRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RemoveNodeRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
+type RemoveNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveNodeResponse) Reset() {
+	*x = RemoveNodeResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveNodeResponse) ProtoMessage() {}
+
+func (x *RemoveNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveNodeResponse.ProtoReflect.Descriptor instead.
+func (*RemoveNodeResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{10}
+}
+
 type ListNodesRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	PageSize      int32                  `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
@@ -296,7 +746,7 @@ type ListNodesRequest struct {
 
 func (x *ListNodesRequest) Reset() {
 	*x = ListNodesRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[2]
+	mi := &file_api_v1_cluster_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -308,7 +758,7 @@ func (x *ListNodesRequest) String() string {
 func (*ListNodesRequest) ProtoMessage() {}
 
 func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[2]
+	mi := &file_api_v1_cluster_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -321,7 +771,7 @@ func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesRequest.ProtoReflect.Descriptor instead.
 func (*ListNodesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListNodesRequest) GetPageSize() int32 {
@@ -348,7 +798,7 @@ type ListNodesResponse struct {
 
 func (x *ListNodesResponse) Reset() {
 	*x = ListNodesResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[3]
+	mi := &file_api_v1_cluster_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -360,7 +810,7 @@ func (x *ListNodesResponse) String() string {
 func (*ListNodesResponse) ProtoMessage() {}
 
 func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[3]
+	mi := &file_api_v1_cluster_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -373,7 +823,7 @@ func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesResponse.ProtoReflect.Descriptor instead.
 func (*ListNodesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListNodesResponse) GetNodes() []*Node {
@@ -421,7 +871,7 @@ type CacheEntry struct {
 
 func (x *CacheEntry) Reset() {
 	*x = CacheEntry{}
-	mi := &file_api_v1_cluster_proto_msgTypes[4]
+	mi := &file_api_v1_cluster_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -433,7 +883,7 @@ func (x *CacheEntry) String() string {
 func (*CacheEntry) ProtoMessage() {}
 
 func (x *CacheEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[4]
+	mi := &file_api_v1_cluster_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -446,7 +896,7 @@ func (x *CacheEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheEntry.ProtoReflect.Descriptor instead.
 func (*CacheEntry) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CacheEntry) GetNode() string {
@@ -587,7 +1037,7 @@ type CacheRequest struct {
 
 func (x *CacheRequest) Reset() {
 	*x = CacheRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[5]
+	mi := &file_api_v1_cluster_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +1049,7 @@ func (x *CacheRequest) String() string {
 func (*CacheRequest) ProtoMessage() {}
 
 func (x *CacheRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[5]
+	mi := &file_api_v1_cluster_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +1062,7 @@ func (x *CacheRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheRequest.ProtoReflect.Descriptor instead.
 func (*CacheRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CacheRequest) GetNode() string {
@@ -641,7 +1091,7 @@ type CacheResponse struct {
 
 func (x *CacheResponse) Reset() {
 	*x = CacheResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[6]
+	mi := &file_api_v1_cluster_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +1103,7 @@ func (x *CacheResponse) String() string {
 func (*CacheResponse) ProtoMessage() {}
 
 func (x *CacheResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[6]
+	mi := &file_api_v1_cluster_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +1116,7 @@ func (x *CacheResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheResponse.ProtoReflect.Descriptor instead.
 func (*CacheResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CacheResponse) GetNode() string {
@@ -699,7 +1149,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_api_v1_cluster_proto_msgTypes[7]
+	mi := &file_api_v1_cluster_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -711,7 +1161,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[7]
+	mi := &file_api_v1_cluster_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -724,7 +1174,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Chunk) GetData() []byte {
@@ -743,7 +1193,7 @@ type HasBlobRequest struct {
 
 func (x *HasBlobRequest) Reset() {
 	*x = HasBlobRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[8]
+	mi := &file_api_v1_cluster_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -755,7 +1205,7 @@ func (x *HasBlobRequest) String() string {
 func (*HasBlobRequest) ProtoMessage() {}
 
 func (x *HasBlobRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[8]
+	mi := &file_api_v1_cluster_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -768,7 +1218,7 @@ func (x *HasBlobRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HasBlobRequest.ProtoReflect.Descriptor instead.
 func (*HasBlobRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *HasBlobRequest) GetSha256() string {
@@ -787,7 +1237,7 @@ type HasBlobResponse struct {
 
 func (x *HasBlobResponse) Reset() {
 	*x = HasBlobResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[9]
+	mi := &file_api_v1_cluster_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -799,7 +1249,7 @@ func (x *HasBlobResponse) String() string {
 func (*HasBlobResponse) ProtoMessage() {}
 
 func (x *HasBlobResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[9]
+	mi := &file_api_v1_cluster_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -812,7 +1262,7 @@ func (x *HasBlobResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HasBlobResponse.ProtoReflect.Descriptor instead.
 func (*HasBlobResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *HasBlobResponse) GetPresent() bool {
@@ -833,7 +1283,7 @@ type WriteBlobRequest struct {
 
 func (x *WriteBlobRequest) Reset() {
 	*x = WriteBlobRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[10]
+	mi := &file_api_v1_cluster_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -845,7 +1295,7 @@ func (x *WriteBlobRequest) String() string {
 func (*WriteBlobRequest) ProtoMessage() {}
 
 func (x *WriteBlobRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[10]
+	mi := &file_api_v1_cluster_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -858,7 +1308,7 @@ func (x *WriteBlobRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteBlobRequest.ProtoReflect.Descriptor instead.
 func (*WriteBlobRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WriteBlobRequest) GetData() []byte {
@@ -884,7 +1334,7 @@ type WriteBlobResponse struct {
 
 func (x *WriteBlobResponse) Reset() {
 	*x = WriteBlobResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[11]
+	mi := &file_api_v1_cluster_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -896,7 +1346,7 @@ func (x *WriteBlobResponse) String() string {
 func (*WriteBlobResponse) ProtoMessage() {}
 
 func (x *WriteBlobResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[11]
+	mi := &file_api_v1_cluster_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -909,7 +1359,7 @@ func (x *WriteBlobResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteBlobResponse.ProtoReflect.Descriptor instead.
 func (*WriteBlobResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WriteBlobResponse) GetBlob() *Blob {
@@ -931,7 +1381,7 @@ type ReadBlobRequest struct {
 
 func (x *ReadBlobRequest) Reset() {
 	*x = ReadBlobRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[12]
+	mi := &file_api_v1_cluster_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -943,7 +1393,7 @@ func (x *ReadBlobRequest) String() string {
 func (*ReadBlobRequest) ProtoMessage() {}
 
 func (x *ReadBlobRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[12]
+	mi := &file_api_v1_cluster_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -956,7 +1406,7 @@ func (x *ReadBlobRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadBlobRequest.ProtoReflect.Descriptor instead.
 func (*ReadBlobRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ReadBlobRequest) GetSha256() string {
@@ -981,17 +1431,19 @@ func (x *ReadBlobRequest) GetJob() string {
 }
 
 type User struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Uid           uint32                 `protobuf:"varint,2,opt,name=uid,proto3" json:"uid,omitempty"`
-	Admin         bool                   `protobuf:"varint,3,opt,name=admin,proto3" json:"admin,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Uid   uint32                 `protobuf:"varint,2,opt,name=uid,proto3" json:"uid,omitempty"`
+	Admin bool                   `protobuf:"varint,3,opt,name=admin,proto3" json:"admin,omitempty"`
+	// "root", "host-network" and "pool:NAME". Administrators hold every grant.
+	Grants        []string `protobuf:"bytes,4,rep,name=grants,proto3" json:"grants,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *User) Reset() {
 	*x = User{}
-	mi := &file_api_v1_cluster_proto_msgTypes[13]
+	mi := &file_api_v1_cluster_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1003,7 +1455,7 @@ func (x *User) String() string {
 func (*User) ProtoMessage() {}
 
 func (x *User) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[13]
+	mi := &file_api_v1_cluster_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1016,7 +1468,7 @@ func (x *User) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use User.ProtoReflect.Descriptor instead.
 func (*User) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *User) GetName() string {
@@ -1040,6 +1492,375 @@ func (x *User) GetAdmin() bool {
 	return false
 }
 
+func (x *User) GetGrants() []string {
+	if x != nil {
+		return x.Grants
+	}
+	return nil
+}
+
+type WhoAmIRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WhoAmIRequest) Reset() {
+	*x = WhoAmIRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WhoAmIRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WhoAmIRequest) ProtoMessage() {}
+
+func (x *WhoAmIRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WhoAmIRequest.ProtoReflect.Descriptor instead.
+func (*WhoAmIRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{23}
+}
+
+type WhoAmIResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	User          *User                  `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WhoAmIResponse) Reset() {
+	*x = WhoAmIResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WhoAmIResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WhoAmIResponse) ProtoMessage() {}
+
+func (x *WhoAmIResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WhoAmIResponse.ProtoReflect.Descriptor instead.
+func (*WhoAmIResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *WhoAmIResponse) GetUser() *User {
+	if x != nil {
+		return x.User
+	}
+	return nil
+}
+
+type ChangeGrantsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// These may also hold "admin".
+	Grant         []string `protobuf:"bytes,2,rep,name=grant,proto3" json:"grant,omitempty"`
+	Revoke        []string `protobuf:"bytes,3,rep,name=revoke,proto3" json:"revoke,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeGrantsRequest) Reset() {
+	*x = ChangeGrantsRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeGrantsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeGrantsRequest) ProtoMessage() {}
+
+func (x *ChangeGrantsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeGrantsRequest.ProtoReflect.Descriptor instead.
+func (*ChangeGrantsRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *ChangeGrantsRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ChangeGrantsRequest) GetGrant() []string {
+	if x != nil {
+		return x.Grant
+	}
+	return nil
+}
+
+func (x *ChangeGrantsRequest) GetRevoke() []string {
+	if x != nil {
+		return x.Revoke
+	}
+	return nil
+}
+
+type ChangeGrantsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	User          *User                  `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeGrantsResponse) Reset() {
+	*x = ChangeGrantsResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeGrantsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeGrantsResponse) ProtoMessage() {}
+
+func (x *ChangeGrantsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeGrantsResponse.ProtoReflect.Descriptor instead.
+func (*ChangeGrantsResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *ChangeGrantsResponse) GetUser() *User {
+	if x != nil {
+		return x.User
+	}
+	return nil
+}
+
+type RevokeTokenRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Issue a new one.
+	Replace       bool `protobuf:"varint,2,opt,name=replace,proto3" json:"replace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeTokenRequest) Reset() {
+	*x = RevokeTokenRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeTokenRequest) ProtoMessage() {}
+
+func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
+func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *RevokeTokenRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RevokeTokenRequest) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
+type RevokeTokenResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Token         string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeTokenResponse) Reset() {
+	*x = RevokeTokenResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeTokenResponse) ProtoMessage() {}
+
+func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
+func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *RevokeTokenResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+type RemoveUserRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveUserRequest) Reset() {
+	*x = RemoveUserRequest{}
+	mi := &file_api_v1_cluster_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveUserRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveUserRequest) ProtoMessage() {}
+
+func (x *RemoveUserRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveUserRequest.ProtoReflect.Descriptor instead.
+func (*RemoveUserRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *RemoveUserRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type RemoveUserResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveUserResponse) Reset() {
+	*x = RemoveUserResponse{}
+	mi := &file_api_v1_cluster_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveUserResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveUserResponse) ProtoMessage() {}
+
+func (x *RemoveUserResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveUserResponse.ProtoReflect.Descriptor instead.
+func (*RemoveUserResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{30}
+}
+
 type AddUserRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1052,7 +1873,7 @@ type AddUserRequest struct {
 
 func (x *AddUserRequest) Reset() {
 	*x = AddUserRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[14]
+	mi := &file_api_v1_cluster_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1064,7 +1885,7 @@ func (x *AddUserRequest) String() string {
 func (*AddUserRequest) ProtoMessage() {}
 
 func (x *AddUserRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[14]
+	mi := &file_api_v1_cluster_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1077,7 +1898,7 @@ func (x *AddUserRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddUserRequest.ProtoReflect.Descriptor instead.
 func (*AddUserRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *AddUserRequest) GetName() string {
@@ -1111,7 +1932,7 @@ type AddUserResponse struct {
 
 func (x *AddUserResponse) Reset() {
 	*x = AddUserResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[15]
+	mi := &file_api_v1_cluster_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1123,7 +1944,7 @@ func (x *AddUserResponse) String() string {
 func (*AddUserResponse) ProtoMessage() {}
 
 func (x *AddUserResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[15]
+	mi := &file_api_v1_cluster_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1136,7 +1957,7 @@ func (x *AddUserResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddUserResponse.ProtoReflect.Descriptor instead.
 func (*AddUserResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *AddUserResponse) GetUser() *User {
@@ -1161,7 +1982,7 @@ type ListUsersRequest struct {
 
 func (x *ListUsersRequest) Reset() {
 	*x = ListUsersRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[16]
+	mi := &file_api_v1_cluster_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1173,7 +1994,7 @@ func (x *ListUsersRequest) String() string {
 func (*ListUsersRequest) ProtoMessage() {}
 
 func (x *ListUsersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[16]
+	mi := &file_api_v1_cluster_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1186,7 +2007,7 @@ func (x *ListUsersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListUsersRequest.ProtoReflect.Descriptor instead.
 func (*ListUsersRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{33}
 }
 
 type ListUsersResponse struct {
@@ -1198,7 +2019,7 @@ type ListUsersResponse struct {
 
 func (x *ListUsersResponse) Reset() {
 	*x = ListUsersResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[17]
+	mi := &file_api_v1_cluster_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1210,7 +2031,7 @@ func (x *ListUsersResponse) String() string {
 func (*ListUsersResponse) ProtoMessage() {}
 
 func (x *ListUsersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[17]
+	mi := &file_api_v1_cluster_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1223,7 +2044,7 @@ func (x *ListUsersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListUsersResponse.ProtoReflect.Descriptor instead.
 func (*ListUsersResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListUsersResponse) GetUsers() []*User {
@@ -1247,7 +2068,7 @@ type Credential struct {
 
 func (x *Credential) Reset() {
 	*x = Credential{}
-	mi := &file_api_v1_cluster_proto_msgTypes[18]
+	mi := &file_api_v1_cluster_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1259,7 +2080,7 @@ func (x *Credential) String() string {
 func (*Credential) ProtoMessage() {}
 
 func (x *Credential) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[18]
+	mi := &file_api_v1_cluster_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1272,7 +2093,7 @@ func (x *Credential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Credential.ProtoReflect.Descriptor instead.
 func (*Credential) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Credential) GetName() string {
@@ -1312,7 +2133,7 @@ type SetCredentialRequest struct {
 
 func (x *SetCredentialRequest) Reset() {
 	*x = SetCredentialRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[19]
+	mi := &file_api_v1_cluster_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +2145,7 @@ func (x *SetCredentialRequest) String() string {
 func (*SetCredentialRequest) ProtoMessage() {}
 
 func (x *SetCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[19]
+	mi := &file_api_v1_cluster_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +2158,7 @@ func (x *SetCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetCredentialRequest.ProtoReflect.Descriptor instead.
 func (*SetCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *SetCredentialRequest) GetCredential() *Credential {
@@ -1355,7 +2176,7 @@ type SetCredentialResponse struct {
 
 func (x *SetCredentialResponse) Reset() {
 	*x = SetCredentialResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[20]
+	mi := &file_api_v1_cluster_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1367,7 +2188,7 @@ func (x *SetCredentialResponse) String() string {
 func (*SetCredentialResponse) ProtoMessage() {}
 
 func (x *SetCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[20]
+	mi := &file_api_v1_cluster_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1380,7 +2201,7 @@ func (x *SetCredentialResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetCredentialResponse.ProtoReflect.Descriptor instead.
 func (*SetCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{37}
 }
 
 type ListCredentialsRequest struct {
@@ -1391,7 +2212,7 @@ type ListCredentialsRequest struct {
 
 func (x *ListCredentialsRequest) Reset() {
 	*x = ListCredentialsRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[21]
+	mi := &file_api_v1_cluster_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1403,7 +2224,7 @@ func (x *ListCredentialsRequest) String() string {
 func (*ListCredentialsRequest) ProtoMessage() {}
 
 func (x *ListCredentialsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[21]
+	mi := &file_api_v1_cluster_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1416,7 +2237,7 @@ func (x *ListCredentialsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCredentialsRequest.ProtoReflect.Descriptor instead.
 func (*ListCredentialsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{38}
 }
 
 type ListCredentialsResponse struct {
@@ -1428,7 +2249,7 @@ type ListCredentialsResponse struct {
 
 func (x *ListCredentialsResponse) Reset() {
 	*x = ListCredentialsResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[22]
+	mi := &file_api_v1_cluster_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1440,7 +2261,7 @@ func (x *ListCredentialsResponse) String() string {
 func (*ListCredentialsResponse) ProtoMessage() {}
 
 func (x *ListCredentialsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[22]
+	mi := &file_api_v1_cluster_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1453,7 +2274,7 @@ func (x *ListCredentialsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCredentialsResponse.ProtoReflect.Descriptor instead.
 func (*ListCredentialsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ListCredentialsResponse) GetCredentials() []*Credential {
@@ -1472,7 +2293,7 @@ type RemoveCredentialRequest struct {
 
 func (x *RemoveCredentialRequest) Reset() {
 	*x = RemoveCredentialRequest{}
-	mi := &file_api_v1_cluster_proto_msgTypes[23]
+	mi := &file_api_v1_cluster_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1484,7 +2305,7 @@ func (x *RemoveCredentialRequest) String() string {
 func (*RemoveCredentialRequest) ProtoMessage() {}
 
 func (x *RemoveCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[23]
+	mi := &file_api_v1_cluster_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1497,7 +2318,7 @@ func (x *RemoveCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveCredentialRequest.ProtoReflect.Descriptor instead.
 func (*RemoveCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *RemoveCredentialRequest) GetName() string {
@@ -1515,7 +2336,7 @@ type RemoveCredentialResponse struct {
 
 func (x *RemoveCredentialResponse) Reset() {
 	*x = RemoveCredentialResponse{}
-	mi := &file_api_v1_cluster_proto_msgTypes[24]
+	mi := &file_api_v1_cluster_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +2348,7 @@ func (x *RemoveCredentialResponse) String() string {
 func (*RemoveCredentialResponse) ProtoMessage() {}
 
 func (x *RemoveCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_cluster_proto_msgTypes[24]
+	mi := &file_api_v1_cluster_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,18 +2361,97 @@ func (x *RemoveCredentialResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveCredentialResponse.ProtoReflect.Descriptor instead.
 func (*RemoveCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_cluster_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{41}
+}
+
+type Space_Dir struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// By cache entries and downloads.
+	Used          int64  `protobuf:"varint,2,opt,name=used,proto3" json:"used,omitempty"`
+	DiskFree      int64  `protobuf:"varint,3,opt,name=disk_free,json=diskFree,proto3" json:"disk_free,omitempty"`
+	DiskTotal     int64  `protobuf:"varint,4,opt,name=disk_total,json=diskTotal,proto3" json:"disk_total,omitempty"`
+	Problem       string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Space_Dir) Reset() {
+	*x = Space_Dir{}
+	mi := &file_api_v1_cluster_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Space_Dir) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Space_Dir) ProtoMessage() {}
+
+func (x *Space_Dir) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_cluster_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Space_Dir.ProtoReflect.Descriptor instead.
+func (*Space_Dir) Descriptor() ([]byte, []int) {
+	return file_api_v1_cluster_proto_rawDescGZIP(), []int{2, 0}
+}
+
+func (x *Space_Dir) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Space_Dir) GetUsed() int64 {
+	if x != nil {
+		return x.Used
+	}
+	return 0
+}
+
+func (x *Space_Dir) GetDiskFree() int64 {
+	if x != nil {
+		return x.DiskFree
+	}
+	return 0
+}
+
+func (x *Space_Dir) GetDiskTotal() int64 {
+	if x != nil {
+		return x.DiskTotal
+	}
+	return 0
+}
+
+func (x *Space_Dir) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
 }
 
 var File_api_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_api_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x14api/v1/cluster.proto\x12\tbobbin.v1\x1a\x10api/v1/job.proto\x1a\x11api/v1/spec.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"A\n" +
+	"\x14api/v1/cluster.proto\x12\tbobbin.v1\x1a\x10api/v1/job.proto\x1a\x11api/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"i\n" +
 	"\bCapacity\x12\x1d\n" +
 	"\n" +
 	"cpu_millis\x18\x01 \x01(\x03R\tcpuMillis\x12\x16\n" +
-	"\x06memory\x18\x02 \x01(\x03R\x06memory\"\xfe\x02\n" +
+	"\x06memory\x18\x02 \x01(\x03R\x06memory\x12\x12\n" +
+	"\x04gpus\x18\x03 \x01(\x03R\x04gpus\x12\x12\n" +
+	"\x04disk\x18\x04 \x01(\x03R\x04disk\"\xa4\x04\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x15.bobbin.v1.Node.StateR\x05state\x12\x18\n" +
@@ -1562,13 +2462,46 @@ const file_api_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"containers\x18\a \x01(\x05R\n" +
 	"containers\x127\n" +
-	"\tlast_seen\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\blastSeen\"T\n" +
+	"\tlast_seen\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\blastSeen\x123\n" +
+	"\x06labels\x18\t \x03(\v2\x1b.bobbin.v1.Node.LabelsEntryR\x06labels\x12&\n" +
+	"\x05space\x18\n" +
+	" \x01(\v2\x10.bobbin.v1.SpaceR\x05space\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"b\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\t\n" +
 	"\x05READY\x10\x01\x12\x10\n" +
 	"\fDISCONNECTED\x10\x02\x12\r\n" +
 	"\tUNHEALTHY\x10\x03\x12\b\n" +
-	"\x04LOST\x10\x04\"N\n" +
+	"\x04LOST\x10\x04\x12\f\n" +
+	"\bDRAINING\x10\x05\"\xcd\x01\n" +
+	"\x05Space\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\x03R\x05limit\x12(\n" +
+	"\x04dirs\x18\x02 \x03(\v2\x14.bobbin.v1.Space.DirR\x04dirs\x1a\x83\x01\n" +
+	"\x03Dir\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04used\x18\x02 \x01(\x03R\x04used\x12\x1b\n" +
+	"\tdisk_free\x18\x03 \x01(\x03R\bdiskFree\x12\x1d\n" +
+	"\n" +
+	"disk_total\x18\x04 \x01(\x03R\tdiskTotal\x12\x18\n" +
+	"\aproblem\x18\x05 \x01(\tR\aproblem\"P\n" +
+	"\x16CreateJoinTokenRequest\x126\n" +
+	"\tvalid_for\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\bvalidFor\"e\n" +
+	"\x17CreateJoinTokenResponse\x12\x14\n" +
+	"\x05token\x18\x01 \x01(\tR\x05token\x124\n" +
+	"\aexpires\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"]\n" +
+	"\x10DrainNodeRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
+	"\bdeadline\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\"\x13\n" +
+	"\x11DrainNodeResponse\"'\n" +
+	"\x11ResumeNodeRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\x14\n" +
+	"\x12ResumeNodeResponse\"=\n" +
+	"\x11RemoveNodeRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force\"\x14\n" +
+	"\x12RemoveNodeResponse\"N\n" +
 	"\x10ListNodesRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -1621,11 +2554,29 @@ const file_api_v1_cluster_proto_rawDesc = "" +
 	"\x0fReadBlobRequest\x12\x16\n" +
 	"\x06sha256\x18\x01 \x01(\tR\x06sha256\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x10\n" +
-	"\x03job\x18\x03 \x01(\tR\x03job\"B\n" +
+	"\x03job\x18\x03 \x01(\tR\x03job\"Z\n" +
 	"\x04User\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x14\n" +
-	"\x05admin\x18\x03 \x01(\bR\x05admin\"L\n" +
+	"\x05admin\x18\x03 \x01(\bR\x05admin\x12\x16\n" +
+	"\x06grants\x18\x04 \x03(\tR\x06grants\"\x0f\n" +
+	"\rWhoAmIRequest\"5\n" +
+	"\x0eWhoAmIResponse\x12#\n" +
+	"\x04user\x18\x01 \x01(\v2\x0f.bobbin.v1.UserR\x04user\"W\n" +
+	"\x13ChangeGrantsRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05grant\x18\x02 \x03(\tR\x05grant\x12\x16\n" +
+	"\x06revoke\x18\x03 \x03(\tR\x06revoke\";\n" +
+	"\x14ChangeGrantsResponse\x12#\n" +
+	"\x04user\x18\x01 \x01(\v2\x0f.bobbin.v1.UserR\x04user\"B\n" +
+	"\x12RevokeTokenRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\areplace\x18\x02 \x01(\bR\areplace\"+\n" +
+	"\x13RevokeTokenResponse\x12\x14\n" +
+	"\x05token\x18\x01 \x01(\tR\x05token\"'\n" +
+	"\x11RemoveUserRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\x14\n" +
+	"\x12RemoveUserResponse\"L\n" +
 	"\x0eAddUserRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12\x10\n" +
@@ -1635,19 +2586,21 @@ const file_api_v1_cluster_proto_rawDesc = "" +
 	"\x05token\x18\x02 \x01(\tR\x05token\"\x12\n" +
 	"\x10ListUsersRequest\":\n" +
 	"\x11ListUsersResponse\x12%\n" +
-	"\x05users\x18\x01 \x03(\v2\x0f.bobbin.v1.UserR\x05users\"\xc5\x01\n" +
+	"\x05users\x18\x01 \x03(\v2\x0f.bobbin.v1.UserR\x05users\"\xd1\x01\n" +
 	"\n" +
 	"Credential\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x1a.bobbin.v1.Credential.TypeR\x04type\x12\x16\n" +
 	"\x06prefix\x18\x03 \x01(\tR\x06prefix\x12\x14\n" +
-	"\x05value\x18\x04 \x01(\tR\x05value\"E\n" +
+	"\x05value\x18\x04 \x01(\tR\x05value\"Q\n" +
 	"\x04Type\x12\x14\n" +
 	"\x10TYPE_UNSPECIFIED\x10\x00\x12\x06\n" +
 	"\x02S3\x10\x01\x12\b\n" +
 	"\x04HTTP\x10\x02\x12\a\n" +
 	"\x03GIT\x10\x03\x12\f\n" +
-	"\bREGISTRY\x10\x04\"M\n" +
+	"\bREGISTRY\x10\x04\x12\n" +
+	"\n" +
+	"\x06SECRET\x10\x05\"M\n" +
 	"\x14SetCredentialRequest\x125\n" +
 	"\n" +
 	"credential\x18\x01 \x01(\v2\x15.bobbin.v1.CredentialR\n" +
@@ -1658,20 +2611,31 @@ const file_api_v1_cluster_proto_rawDesc = "" +
 	"\vcredentials\x18\x01 \x03(\v2\x15.bobbin.v1.CredentialR\vcredentials\"-\n" +
 	"\x17RemoveCredentialRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x1a\n" +
-	"\x18RemoveCredentialResponse2\x9e\x02\n" +
+	"\x18RemoveCredentialResponse2\xd6\x04\n" +
 	"\vNodeService\x12F\n" +
 	"\tListNodes\x12\x1b.bobbin.v1.ListNodesRequest\x1a\x1c.bobbin.v1.ListNodesResponse\x12@\n" +
 	"\tListCache\x12\x17.bobbin.v1.CacheRequest\x1a\x18.bobbin.v1.CacheResponse0\x01\x12A\n" +
 	"\n" +
 	"EvictCache\x12\x17.bobbin.v1.CacheRequest\x1a\x18.bobbin.v1.CacheResponse0\x01\x12B\n" +
-	"\vVerifyCache\x12\x17.bobbin.v1.CacheRequest\x1a\x18.bobbin.v1.CacheResponse0\x012\xd5\x01\n" +
+	"\vVerifyCache\x12\x17.bobbin.v1.CacheRequest\x1a\x18.bobbin.v1.CacheResponse0\x01\x12X\n" +
+	"\x0fCreateJoinToken\x12!.bobbin.v1.CreateJoinTokenRequest\x1a\".bobbin.v1.CreateJoinTokenResponse\x12F\n" +
+	"\tDrainNode\x12\x1b.bobbin.v1.DrainNodeRequest\x1a\x1c.bobbin.v1.DrainNodeResponse\x12I\n" +
+	"\n" +
+	"ResumeNode\x12\x1c.bobbin.v1.ResumeNodeRequest\x1a\x1d.bobbin.v1.ResumeNodeResponse\x12I\n" +
+	"\n" +
+	"RemoveNode\x12\x1c.bobbin.v1.RemoveNodeRequest\x1a\x1d.bobbin.v1.RemoveNodeResponse2\xd5\x01\n" +
 	"\vBlobService\x12@\n" +
 	"\aHasBlob\x12\x19.bobbin.v1.HasBlobRequest\x1a\x1a.bobbin.v1.HasBlobResponse\x12H\n" +
 	"\tWriteBlob\x12\x1b.bobbin.v1.WriteBlobRequest\x1a\x1c.bobbin.v1.WriteBlobResponse(\x01\x12:\n" +
-	"\bReadBlob\x12\x1a.bobbin.v1.ReadBlobRequest\x1a\x10.bobbin.v1.Chunk0\x012\xa2\x03\n" +
-	"\vUserService\x12@\n" +
+	"\bReadBlob\x12\x1a.bobbin.v1.ReadBlobRequest\x1a\x10.bobbin.v1.Chunk0\x012\xcb\x05\n" +
+	"\vUserService\x12=\n" +
+	"\x06WhoAmI\x12\x18.bobbin.v1.WhoAmIRequest\x1a\x19.bobbin.v1.WhoAmIResponse\x12@\n" +
 	"\aAddUser\x12\x19.bobbin.v1.AddUserRequest\x1a\x1a.bobbin.v1.AddUserResponse\x12F\n" +
-	"\tListUsers\x12\x1b.bobbin.v1.ListUsersRequest\x1a\x1c.bobbin.v1.ListUsersResponse\x12R\n" +
+	"\tListUsers\x12\x1b.bobbin.v1.ListUsersRequest\x1a\x1c.bobbin.v1.ListUsersResponse\x12O\n" +
+	"\fChangeGrants\x12\x1e.bobbin.v1.ChangeGrantsRequest\x1a\x1f.bobbin.v1.ChangeGrantsResponse\x12L\n" +
+	"\vRevokeToken\x12\x1d.bobbin.v1.RevokeTokenRequest\x1a\x1e.bobbin.v1.RevokeTokenResponse\x12I\n" +
+	"\n" +
+	"RemoveUser\x12\x1c.bobbin.v1.RemoveUserRequest\x1a\x1d.bobbin.v1.RemoveUserResponse\x12R\n" +
 	"\rSetCredential\x12\x1f.bobbin.v1.SetCredentialRequest\x1a .bobbin.v1.SetCredentialResponse\x12X\n" +
 	"\x0fListCredentials\x12!.bobbin.v1.ListCredentialsRequest\x1a\".bobbin.v1.ListCredentialsResponse\x12[\n" +
 	"\x10RemoveCredential\x12\".bobbin.v1.RemoveCredentialRequest\x1a#.bobbin.v1.RemoveCredentialResponseB(Z&github.com/bobbin-run/bobbin/api/v1;v1b\x06proto3"
@@ -1689,86 +2653,130 @@ func file_api_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_api_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_api_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_api_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_api_v1_cluster_proto_goTypes = []any{
 	(Node_State)(0),                  // 0: bobbin.v1.Node.State
 	(Credential_Type)(0),             // 1: bobbin.v1.Credential.Type
 	(*Capacity)(nil),                 // 2: bobbin.v1.Capacity
 	(*Node)(nil),                     // 3: bobbin.v1.Node
-	(*ListNodesRequest)(nil),         // 4: bobbin.v1.ListNodesRequest
-	(*ListNodesResponse)(nil),        // 5: bobbin.v1.ListNodesResponse
-	(*CacheEntry)(nil),               // 6: bobbin.v1.CacheEntry
-	(*CacheRequest)(nil),             // 7: bobbin.v1.CacheRequest
-	(*CacheResponse)(nil),            // 8: bobbin.v1.CacheResponse
-	(*Chunk)(nil),                    // 9: bobbin.v1.Chunk
-	(*HasBlobRequest)(nil),           // 10: bobbin.v1.HasBlobRequest
-	(*HasBlobResponse)(nil),          // 11: bobbin.v1.HasBlobResponse
-	(*WriteBlobRequest)(nil),         // 12: bobbin.v1.WriteBlobRequest
-	(*WriteBlobResponse)(nil),        // 13: bobbin.v1.WriteBlobResponse
-	(*ReadBlobRequest)(nil),          // 14: bobbin.v1.ReadBlobRequest
-	(*User)(nil),                     // 15: bobbin.v1.User
-	(*AddUserRequest)(nil),           // 16: bobbin.v1.AddUserRequest
-	(*AddUserResponse)(nil),          // 17: bobbin.v1.AddUserResponse
-	(*ListUsersRequest)(nil),         // 18: bobbin.v1.ListUsersRequest
-	(*ListUsersResponse)(nil),        // 19: bobbin.v1.ListUsersResponse
-	(*Credential)(nil),               // 20: bobbin.v1.Credential
-	(*SetCredentialRequest)(nil),     // 21: bobbin.v1.SetCredentialRequest
-	(*SetCredentialResponse)(nil),    // 22: bobbin.v1.SetCredentialResponse
-	(*ListCredentialsRequest)(nil),   // 23: bobbin.v1.ListCredentialsRequest
-	(*ListCredentialsResponse)(nil),  // 24: bobbin.v1.ListCredentialsResponse
-	(*RemoveCredentialRequest)(nil),  // 25: bobbin.v1.RemoveCredentialRequest
-	(*RemoveCredentialResponse)(nil), // 26: bobbin.v1.RemoveCredentialResponse
-	(*timestamppb.Timestamp)(nil),    // 27: google.protobuf.Timestamp
-	(Resource_Visibility)(0),         // 28: bobbin.v1.Resource.Visibility
-	(Resource_Type)(0),               // 29: bobbin.v1.Resource.Type
-	(*Blob)(nil),                     // 30: bobbin.v1.Blob
+	(*Space)(nil),                    // 4: bobbin.v1.Space
+	(*CreateJoinTokenRequest)(nil),   // 5: bobbin.v1.CreateJoinTokenRequest
+	(*CreateJoinTokenResponse)(nil),  // 6: bobbin.v1.CreateJoinTokenResponse
+	(*DrainNodeRequest)(nil),         // 7: bobbin.v1.DrainNodeRequest
+	(*DrainNodeResponse)(nil),        // 8: bobbin.v1.DrainNodeResponse
+	(*ResumeNodeRequest)(nil),        // 9: bobbin.v1.ResumeNodeRequest
+	(*ResumeNodeResponse)(nil),       // 10: bobbin.v1.ResumeNodeResponse
+	(*RemoveNodeRequest)(nil),        // 11: bobbin.v1.RemoveNodeRequest
+	(*RemoveNodeResponse)(nil),       // 12: bobbin.v1.RemoveNodeResponse
+	(*ListNodesRequest)(nil),         // 13: bobbin.v1.ListNodesRequest
+	(*ListNodesResponse)(nil),        // 14: bobbin.v1.ListNodesResponse
+	(*CacheEntry)(nil),               // 15: bobbin.v1.CacheEntry
+	(*CacheRequest)(nil),             // 16: bobbin.v1.CacheRequest
+	(*CacheResponse)(nil),            // 17: bobbin.v1.CacheResponse
+	(*Chunk)(nil),                    // 18: bobbin.v1.Chunk
+	(*HasBlobRequest)(nil),           // 19: bobbin.v1.HasBlobRequest
+	(*HasBlobResponse)(nil),          // 20: bobbin.v1.HasBlobResponse
+	(*WriteBlobRequest)(nil),         // 21: bobbin.v1.WriteBlobRequest
+	(*WriteBlobResponse)(nil),        // 22: bobbin.v1.WriteBlobResponse
+	(*ReadBlobRequest)(nil),          // 23: bobbin.v1.ReadBlobRequest
+	(*User)(nil),                     // 24: bobbin.v1.User
+	(*WhoAmIRequest)(nil),            // 25: bobbin.v1.WhoAmIRequest
+	(*WhoAmIResponse)(nil),           // 26: bobbin.v1.WhoAmIResponse
+	(*ChangeGrantsRequest)(nil),      // 27: bobbin.v1.ChangeGrantsRequest
+	(*ChangeGrantsResponse)(nil),     // 28: bobbin.v1.ChangeGrantsResponse
+	(*RevokeTokenRequest)(nil),       // 29: bobbin.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 30: bobbin.v1.RevokeTokenResponse
+	(*RemoveUserRequest)(nil),        // 31: bobbin.v1.RemoveUserRequest
+	(*RemoveUserResponse)(nil),       // 32: bobbin.v1.RemoveUserResponse
+	(*AddUserRequest)(nil),           // 33: bobbin.v1.AddUserRequest
+	(*AddUserResponse)(nil),          // 34: bobbin.v1.AddUserResponse
+	(*ListUsersRequest)(nil),         // 35: bobbin.v1.ListUsersRequest
+	(*ListUsersResponse)(nil),        // 36: bobbin.v1.ListUsersResponse
+	(*Credential)(nil),               // 37: bobbin.v1.Credential
+	(*SetCredentialRequest)(nil),     // 38: bobbin.v1.SetCredentialRequest
+	(*SetCredentialResponse)(nil),    // 39: bobbin.v1.SetCredentialResponse
+	(*ListCredentialsRequest)(nil),   // 40: bobbin.v1.ListCredentialsRequest
+	(*ListCredentialsResponse)(nil),  // 41: bobbin.v1.ListCredentialsResponse
+	(*RemoveCredentialRequest)(nil),  // 42: bobbin.v1.RemoveCredentialRequest
+	(*RemoveCredentialResponse)(nil), // 43: bobbin.v1.RemoveCredentialResponse
+	nil,                              // 44: bobbin.v1.Node.LabelsEntry
+	(*Space_Dir)(nil),                // 45: bobbin.v1.Space.Dir
+	(*timestamppb.Timestamp)(nil),    // 46: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 47: google.protobuf.Duration
+	(Resource_Visibility)(0),         // 48: bobbin.v1.Resource.Visibility
+	(Resource_Type)(0),               // 49: bobbin.v1.Resource.Type
+	(*Blob)(nil),                     // 50: bobbin.v1.Blob
 }
 var file_api_v1_cluster_proto_depIdxs = []int32{
 	0,  // 0: bobbin.v1.Node.state:type_name -> bobbin.v1.Node.State
 	2,  // 1: bobbin.v1.Node.capacity:type_name -> bobbin.v1.Capacity
 	2,  // 2: bobbin.v1.Node.used:type_name -> bobbin.v1.Capacity
-	27, // 3: bobbin.v1.Node.last_seen:type_name -> google.protobuf.Timestamp
-	3,  // 4: bobbin.v1.ListNodesResponse.nodes:type_name -> bobbin.v1.Node
-	28, // 5: bobbin.v1.CacheEntry.visibility:type_name -> bobbin.v1.Resource.Visibility
-	29, // 6: bobbin.v1.CacheEntry.type:type_name -> bobbin.v1.Resource.Type
-	27, // 7: bobbin.v1.CacheEntry.fetched:type_name -> google.protobuf.Timestamp
-	27, // 8: bobbin.v1.CacheEntry.last_used:type_name -> google.protobuf.Timestamp
-	6,  // 9: bobbin.v1.CacheResponse.entries:type_name -> bobbin.v1.CacheEntry
-	30, // 10: bobbin.v1.WriteBlobResponse.blob:type_name -> bobbin.v1.Blob
-	15, // 11: bobbin.v1.AddUserResponse.user:type_name -> bobbin.v1.User
-	15, // 12: bobbin.v1.ListUsersResponse.users:type_name -> bobbin.v1.User
-	1,  // 13: bobbin.v1.Credential.type:type_name -> bobbin.v1.Credential.Type
-	20, // 14: bobbin.v1.SetCredentialRequest.credential:type_name -> bobbin.v1.Credential
-	20, // 15: bobbin.v1.ListCredentialsResponse.credentials:type_name -> bobbin.v1.Credential
-	4,  // 16: bobbin.v1.NodeService.ListNodes:input_type -> bobbin.v1.ListNodesRequest
-	7,  // 17: bobbin.v1.NodeService.ListCache:input_type -> bobbin.v1.CacheRequest
-	7,  // 18: bobbin.v1.NodeService.EvictCache:input_type -> bobbin.v1.CacheRequest
-	7,  // 19: bobbin.v1.NodeService.VerifyCache:input_type -> bobbin.v1.CacheRequest
-	10, // 20: bobbin.v1.BlobService.HasBlob:input_type -> bobbin.v1.HasBlobRequest
-	12, // 21: bobbin.v1.BlobService.WriteBlob:input_type -> bobbin.v1.WriteBlobRequest
-	14, // 22: bobbin.v1.BlobService.ReadBlob:input_type -> bobbin.v1.ReadBlobRequest
-	16, // 23: bobbin.v1.UserService.AddUser:input_type -> bobbin.v1.AddUserRequest
-	18, // 24: bobbin.v1.UserService.ListUsers:input_type -> bobbin.v1.ListUsersRequest
-	21, // 25: bobbin.v1.UserService.SetCredential:input_type -> bobbin.v1.SetCredentialRequest
-	23, // 26: bobbin.v1.UserService.ListCredentials:input_type -> bobbin.v1.ListCredentialsRequest
-	25, // 27: bobbin.v1.UserService.RemoveCredential:input_type -> bobbin.v1.RemoveCredentialRequest
-	5,  // 28: bobbin.v1.NodeService.ListNodes:output_type -> bobbin.v1.ListNodesResponse
-	8,  // 29: bobbin.v1.NodeService.ListCache:output_type -> bobbin.v1.CacheResponse
-	8,  // 30: bobbin.v1.NodeService.EvictCache:output_type -> bobbin.v1.CacheResponse
-	8,  // 31: bobbin.v1.NodeService.VerifyCache:output_type -> bobbin.v1.CacheResponse
-	11, // 32: bobbin.v1.BlobService.HasBlob:output_type -> bobbin.v1.HasBlobResponse
-	13, // 33: bobbin.v1.BlobService.WriteBlob:output_type -> bobbin.v1.WriteBlobResponse
-	9,  // 34: bobbin.v1.BlobService.ReadBlob:output_type -> bobbin.v1.Chunk
-	17, // 35: bobbin.v1.UserService.AddUser:output_type -> bobbin.v1.AddUserResponse
-	19, // 36: bobbin.v1.UserService.ListUsers:output_type -> bobbin.v1.ListUsersResponse
-	22, // 37: bobbin.v1.UserService.SetCredential:output_type -> bobbin.v1.SetCredentialResponse
-	24, // 38: bobbin.v1.UserService.ListCredentials:output_type -> bobbin.v1.ListCredentialsResponse
-	26, // 39: bobbin.v1.UserService.RemoveCredential:output_type -> bobbin.v1.RemoveCredentialResponse
-	28, // [28:40] is the sub-list for method output_type
-	16, // [16:28] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	46, // 3: bobbin.v1.Node.last_seen:type_name -> google.protobuf.Timestamp
+	44, // 4: bobbin.v1.Node.labels:type_name -> bobbin.v1.Node.LabelsEntry
+	4,  // 5: bobbin.v1.Node.space:type_name -> bobbin.v1.Space
+	45, // 6: bobbin.v1.Space.dirs:type_name -> bobbin.v1.Space.Dir
+	47, // 7: bobbin.v1.CreateJoinTokenRequest.valid_for:type_name -> google.protobuf.Duration
+	46, // 8: bobbin.v1.CreateJoinTokenResponse.expires:type_name -> google.protobuf.Timestamp
+	47, // 9: bobbin.v1.DrainNodeRequest.deadline:type_name -> google.protobuf.Duration
+	3,  // 10: bobbin.v1.ListNodesResponse.nodes:type_name -> bobbin.v1.Node
+	48, // 11: bobbin.v1.CacheEntry.visibility:type_name -> bobbin.v1.Resource.Visibility
+	49, // 12: bobbin.v1.CacheEntry.type:type_name -> bobbin.v1.Resource.Type
+	46, // 13: bobbin.v1.CacheEntry.fetched:type_name -> google.protobuf.Timestamp
+	46, // 14: bobbin.v1.CacheEntry.last_used:type_name -> google.protobuf.Timestamp
+	15, // 15: bobbin.v1.CacheResponse.entries:type_name -> bobbin.v1.CacheEntry
+	50, // 16: bobbin.v1.WriteBlobResponse.blob:type_name -> bobbin.v1.Blob
+	24, // 17: bobbin.v1.WhoAmIResponse.user:type_name -> bobbin.v1.User
+	24, // 18: bobbin.v1.ChangeGrantsResponse.user:type_name -> bobbin.v1.User
+	24, // 19: bobbin.v1.AddUserResponse.user:type_name -> bobbin.v1.User
+	24, // 20: bobbin.v1.ListUsersResponse.users:type_name -> bobbin.v1.User
+	1,  // 21: bobbin.v1.Credential.type:type_name -> bobbin.v1.Credential.Type
+	37, // 22: bobbin.v1.SetCredentialRequest.credential:type_name -> bobbin.v1.Credential
+	37, // 23: bobbin.v1.ListCredentialsResponse.credentials:type_name -> bobbin.v1.Credential
+	13, // 24: bobbin.v1.NodeService.ListNodes:input_type -> bobbin.v1.ListNodesRequest
+	16, // 25: bobbin.v1.NodeService.ListCache:input_type -> bobbin.v1.CacheRequest
+	16, // 26: bobbin.v1.NodeService.EvictCache:input_type -> bobbin.v1.CacheRequest
+	16, // 27: bobbin.v1.NodeService.VerifyCache:input_type -> bobbin.v1.CacheRequest
+	5,  // 28: bobbin.v1.NodeService.CreateJoinToken:input_type -> bobbin.v1.CreateJoinTokenRequest
+	7,  // 29: bobbin.v1.NodeService.DrainNode:input_type -> bobbin.v1.DrainNodeRequest
+	9,  // 30: bobbin.v1.NodeService.ResumeNode:input_type -> bobbin.v1.ResumeNodeRequest
+	11, // 31: bobbin.v1.NodeService.RemoveNode:input_type -> bobbin.v1.RemoveNodeRequest
+	19, // 32: bobbin.v1.BlobService.HasBlob:input_type -> bobbin.v1.HasBlobRequest
+	21, // 33: bobbin.v1.BlobService.WriteBlob:input_type -> bobbin.v1.WriteBlobRequest
+	23, // 34: bobbin.v1.BlobService.ReadBlob:input_type -> bobbin.v1.ReadBlobRequest
+	25, // 35: bobbin.v1.UserService.WhoAmI:input_type -> bobbin.v1.WhoAmIRequest
+	33, // 36: bobbin.v1.UserService.AddUser:input_type -> bobbin.v1.AddUserRequest
+	35, // 37: bobbin.v1.UserService.ListUsers:input_type -> bobbin.v1.ListUsersRequest
+	27, // 38: bobbin.v1.UserService.ChangeGrants:input_type -> bobbin.v1.ChangeGrantsRequest
+	29, // 39: bobbin.v1.UserService.RevokeToken:input_type -> bobbin.v1.RevokeTokenRequest
+	31, // 40: bobbin.v1.UserService.RemoveUser:input_type -> bobbin.v1.RemoveUserRequest
+	38, // 41: bobbin.v1.UserService.SetCredential:input_type -> bobbin.v1.SetCredentialRequest
+	40, // 42: bobbin.v1.UserService.ListCredentials:input_type -> bobbin.v1.ListCredentialsRequest
+	42, // 43: bobbin.v1.UserService.RemoveCredential:input_type -> bobbin.v1.RemoveCredentialRequest
+	14, // 44: bobbin.v1.NodeService.ListNodes:output_type -> bobbin.v1.ListNodesResponse
+	17, // 45: bobbin.v1.NodeService.ListCache:output_type -> bobbin.v1.CacheResponse
+	17, // 46: bobbin.v1.NodeService.EvictCache:output_type -> bobbin.v1.CacheResponse
+	17, // 47: bobbin.v1.NodeService.VerifyCache:output_type -> bobbin.v1.CacheResponse
+	6,  // 48: bobbin.v1.NodeService.CreateJoinToken:output_type -> bobbin.v1.CreateJoinTokenResponse
+	8,  // 49: bobbin.v1.NodeService.DrainNode:output_type -> bobbin.v1.DrainNodeResponse
+	10, // 50: bobbin.v1.NodeService.ResumeNode:output_type -> bobbin.v1.ResumeNodeResponse
+	12, // 51: bobbin.v1.NodeService.RemoveNode:output_type -> bobbin.v1.RemoveNodeResponse
+	20, // 52: bobbin.v1.BlobService.HasBlob:output_type -> bobbin.v1.HasBlobResponse
+	22, // 53: bobbin.v1.BlobService.WriteBlob:output_type -> bobbin.v1.WriteBlobResponse
+	18, // 54: bobbin.v1.BlobService.ReadBlob:output_type -> bobbin.v1.Chunk
+	26, // 55: bobbin.v1.UserService.WhoAmI:output_type -> bobbin.v1.WhoAmIResponse
+	34, // 56: bobbin.v1.UserService.AddUser:output_type -> bobbin.v1.AddUserResponse
+	36, // 57: bobbin.v1.UserService.ListUsers:output_type -> bobbin.v1.ListUsersResponse
+	28, // 58: bobbin.v1.UserService.ChangeGrants:output_type -> bobbin.v1.ChangeGrantsResponse
+	30, // 59: bobbin.v1.UserService.RevokeToken:output_type -> bobbin.v1.RevokeTokenResponse
+	32, // 60: bobbin.v1.UserService.RemoveUser:output_type -> bobbin.v1.RemoveUserResponse
+	39, // 61: bobbin.v1.UserService.SetCredential:output_type -> bobbin.v1.SetCredentialResponse
+	41, // 62: bobbin.v1.UserService.ListCredentials:output_type -> bobbin.v1.ListCredentialsResponse
+	43, // 63: bobbin.v1.UserService.RemoveCredential:output_type -> bobbin.v1.RemoveCredentialResponse
+	44, // [44:64] is the sub-list for method output_type
+	24, // [24:44] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_cluster_proto_init() }
@@ -1784,7 +2792,7 @@ func file_api_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_cluster_proto_rawDesc), len(file_api_v1_cluster_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   25,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

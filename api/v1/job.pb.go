@@ -396,6 +396,7 @@ const (
 	// Another attempt, the gang or the job ended first.
 	Failure_ABORTED       Failure_Reason = 17
 	Failure_LEASE_EXPIRED Failure_Reason = 18
+	Failure_OUT_OF_DISK   Failure_Reason = 19
 )
 
 // Enum value maps for Failure_Reason.
@@ -420,6 +421,7 @@ var (
 		16: "FAILED_BY_USER",
 		17: "ABORTED",
 		18: "LEASE_EXPIRED",
+		19: "OUT_OF_DISK",
 	}
 	Failure_Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":     0,
@@ -441,6 +443,7 @@ var (
 		"FAILED_BY_USER":         16,
 		"ABORTED":                17,
 		"LEASE_EXPIRED":          18,
+		"OUT_OF_DISK":            19,
 	}
 )
 
@@ -496,7 +499,9 @@ type Job struct {
 	FailedAttempt string   `protobuf:"bytes,17,opt,name=failed_attempt,json=failedAttempt,proto3" json:"failed_attempt,omitempty"`
 	AvoidedNodes  []string `protobuf:"bytes,18,rep,name=avoided_nodes,json=avoidedNodes,proto3" json:"avoided_nodes,omitempty"`
 	// Whether the job still takes RequestContainers.
-	Open          bool `protobuf:"varint,19,opt,name=open,proto3" json:"open,omitempty"`
+	Open bool `protobuf:"varint,19,opt,name=open,proto3" json:"open,omitempty"`
+	// What else may explain the failure.
+	Hint          string `protobuf:"bytes,20,opt,name=hint,proto3" json:"hint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -662,6 +667,13 @@ func (x *Job) GetOpen() bool {
 		return x.Open
 	}
 	return false
+}
+
+func (x *Job) GetHint() string {
+	if x != nil {
+		return x.Hint
+	}
+	return ""
 }
 
 type Stage struct {
@@ -3166,7 +3178,7 @@ var File_api_v1_job_proto protoreflect.FileDescriptor
 
 const file_api_v1_job_proto_rawDesc = "" +
 	"\n" +
-	"\x10api/v1/job.proto\x12\tbobbin.v1\x1a\x11api/v1/spec.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbd\x06\n" +
+	"\x10api/v1/job.proto\x12\tbobbin.v1\x1a\x11api/v1/spec.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd1\x06\n" +
 	"\x03Job\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -3187,7 +3199,8 @@ const file_api_v1_job_proto_rawDesc = "" +
 	"\awaiting\x18\x10 \x01(\tR\awaiting\x12%\n" +
 	"\x0efailed_attempt\x18\x11 \x01(\tR\rfailedAttempt\x12#\n" +
 	"\ravoided_nodes\x18\x12 \x03(\tR\favoidedNodes\x12\x12\n" +
-	"\x04open\x18\x13 \x01(\bR\x04open\"q\n" +
+	"\x04open\x18\x13 \x01(\bR\x04open\x12\x12\n" +
+	"\x04hint\x18\x14 \x01(\tR\x04hint\"q\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aPENDING\x10\x01\x12\v\n" +
@@ -3292,12 +3305,12 @@ const file_api_v1_job_proto_rawDesc = "" +
 	"\x03HIT\x10\x03\x12\v\n" +
 	"\aFETCHED\x10\x04\x12\n" +
 	"\n" +
-	"\x06SHARED\x10\x05\"\xf5\x03\n" +
+	"\x06SHARED\x10\x05\"\x86\x04\n" +
 	"\aFailure\x121\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x19.bobbin.v1.Failure.ReasonR\x06reason\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1b\n" +
 	"\texit_code\x18\x03 \x01(\x05R\bexitCode\x12#\n" +
-	"\rlost_attempts\x18\x04 \x03(\tR\flostAttempts\"\xda\x02\n" +
+	"\rlost_attempts\x18\x04 \x03(\tR\flostAttempts\"\xeb\x02\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tEXIT_CODE\x10\x01\x12\x11\n" +
@@ -3322,7 +3335,8 @@ const file_api_v1_job_proto_rawDesc = "" +
 	"\tCANCELLED\x10\x0f\x12\x12\n" +
 	"\x0eFAILED_BY_USER\x10\x10\x12\v\n" +
 	"\aABORTED\x10\x11\x12\x11\n" +
-	"\rLEASE_EXPIRED\x10\x12\"2\n" +
+	"\rLEASE_EXPIRED\x10\x12\x12\x0f\n" +
+	"\vOUT_OF_DISK\x10\x13\"2\n" +
 	"\x04Blob\x12\x16\n" +
 	"\x06sha256\x18\x01 \x01(\tR\x06sha256\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\"`\n" +

@@ -28,9 +28,11 @@ type ContainerRecord struct {
 	// Without what only localization needs.
 	Assignment *Assignment `protobuf:"bytes,1,opt,name=assignment,proto3" json:"assignment,omitempty"`
 	// The cache entries that it holds.
-	Entries       []string          `protobuf:"bytes,2,rep,name=entries,proto3" json:"entries,omitempty"`
-	Resources     []*ResourceStatus `protobuf:"bytes,3,rep,name=resources,proto3" json:"resources,omitempty"`
-	Killed        bool              `protobuf:"varint,4,opt,name=killed,proto3" json:"killed,omitempty"`
+	Entries   []string          `protobuf:"bytes,2,rep,name=entries,proto3" json:"entries,omitempty"`
+	Resources []*ResourceStatus `protobuf:"bytes,3,rep,name=resources,proto3" json:"resources,omitempty"`
+	Killed    bool              `protobuf:"varint,4,opt,name=killed,proto3" json:"killed,omitempty"`
+	// The CDI devices that it has to itself.
+	Devices       []string `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -91,6 +93,13 @@ func (x *ContainerRecord) GetKilled() bool {
 		return x.Killed
 	}
 	return false
+}
+
+func (x *ContainerRecord) GetDevices() []string {
+	if x != nil {
+		return x.Devices
+	}
+	return nil
 }
 
 // ApplicationRecord is a job's presence on a node.
@@ -394,8 +403,10 @@ func (x *PinRecord) GetNodes() []string {
 type NodeRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Without containers, jobs and cache.
-	Hello         *Hello `protobuf:"bytes,1,opt,name=hello,proto3" json:"hello,omitempty"`
-	Lost          bool   `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
+	Hello *Hello `protobuf:"bytes,1,opt,name=hello,proto3" json:"hello,omitempty"`
+	Lost  bool   `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
+	// Set while the node is draining.
+	DrainDeadline *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=drain_deadline,json=drainDeadline,proto3" json:"drain_deadline,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -444,17 +455,87 @@ func (x *NodeRecord) GetLost() bool {
 	return false
 }
 
+func (x *NodeRecord) GetDrainDeadline() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DrainDeadline
+	}
+	return nil
+}
+
+type IdentityRecord struct {
+	state         protoimpl.MessageState  `protogen:"open.v1"`
+	Node          string                  `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Instance      string                  `protobuf:"bytes,2,opt,name=instance,proto3" json:"instance,omitempty"`
+	Tokens        []*IdentityRecord_Token `protobuf:"bytes,3,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IdentityRecord) Reset() {
+	*x = IdentityRecord{}
+	mi := &file_api_v1_records_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IdentityRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IdentityRecord) ProtoMessage() {}
+
+func (x *IdentityRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_records_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IdentityRecord.ProtoReflect.Descriptor instead.
+func (*IdentityRecord) Descriptor() ([]byte, []int) {
+	return file_api_v1_records_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *IdentityRecord) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *IdentityRecord) GetInstance() string {
+	if x != nil {
+		return x.Instance
+	}
+	return ""
+}
+
+func (x *IdentityRecord) GetTokens() []*IdentityRecord_Token {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
 type UserRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	User          *User                  `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
-	TokenSha256   []byte                 `protobuf:"bytes,2,opt,name=token_sha256,json=tokenSha256,proto3" json:"token_sha256,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	User  *User                  `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	// Empty when it was revoked.
+	TokenSha256 []byte `protobuf:"bytes,2,opt,name=token_sha256,json=tokenSha256,proto3" json:"token_sha256,omitempty"`
+	// The record stays, to keep the name and the uid from being used again.
+	Removed       bool `protobuf:"varint,3,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *UserRecord) Reset() {
 	*x = UserRecord{}
-	mi := &file_api_v1_records_proto_msgTypes[6]
+	mi := &file_api_v1_records_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -466,7 +547,7 @@ func (x *UserRecord) String() string {
 func (*UserRecord) ProtoMessage() {}
 
 func (x *UserRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_records_proto_msgTypes[6]
+	mi := &file_api_v1_records_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -479,7 +560,7 @@ func (x *UserRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UserRecord.ProtoReflect.Descriptor instead.
 func (*UserRecord) Descriptor() ([]byte, []int) {
-	return file_api_v1_records_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_records_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UserRecord) GetUser() *User {
@@ -496,6 +577,13 @@ func (x *UserRecord) GetTokenSha256() []byte {
 	return nil
 }
 
+func (x *UserRecord) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
+	}
+	return false
+}
+
 type CredentialRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Without its value.
@@ -508,7 +596,7 @@ type CredentialRecord struct {
 
 func (x *CredentialRecord) Reset() {
 	*x = CredentialRecord{}
-	mi := &file_api_v1_records_proto_msgTypes[7]
+	mi := &file_api_v1_records_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -520,7 +608,7 @@ func (x *CredentialRecord) String() string {
 func (*CredentialRecord) ProtoMessage() {}
 
 func (x *CredentialRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_records_proto_msgTypes[7]
+	mi := &file_api_v1_records_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -533,7 +621,7 @@ func (x *CredentialRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialRecord.ProtoReflect.Descriptor instead.
 func (*CredentialRecord) Descriptor() ([]byte, []int) {
-	return file_api_v1_records_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_records_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CredentialRecord) GetCredential() *Credential {
@@ -550,18 +638,72 @@ func (x *CredentialRecord) GetSealed() []byte {
 	return nil
 }
 
+// The token that the node uses, and the one that it was given last, if it has not used that yet.
+type IdentityRecord_Token struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sha256        []byte                 `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expires,proto3" json:"expires,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IdentityRecord_Token) Reset() {
+	*x = IdentityRecord_Token{}
+	mi := &file_api_v1_records_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IdentityRecord_Token) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IdentityRecord_Token) ProtoMessage() {}
+
+func (x *IdentityRecord_Token) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_records_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IdentityRecord_Token.ProtoReflect.Descriptor instead.
+func (*IdentityRecord_Token) Descriptor() ([]byte, []int) {
+	return file_api_v1_records_proto_rawDescGZIP(), []int{6, 0}
+}
+
+func (x *IdentityRecord_Token) GetSha256() []byte {
+	if x != nil {
+		return x.Sha256
+	}
+	return nil
+}
+
+func (x *IdentityRecord_Token) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
 var File_api_v1_records_proto protoreflect.FileDescriptor
 
 const file_api_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\x14api/v1/records.proto\x12\tbobbin.v1\x1a\x12api/v1/agent.proto\x1a\x14api/v1/cluster.proto\x1a\x10api/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb3\x01\n" +
+	"\x14api/v1/records.proto\x12\tbobbin.v1\x1a\x12api/v1/agent.proto\x1a\x14api/v1/cluster.proto\x1a\x10api/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcd\x01\n" +
 	"\x0fContainerRecord\x125\n" +
 	"\n" +
 	"assignment\x18\x01 \x01(\v2\x15.bobbin.v1.AssignmentR\n" +
 	"assignment\x12\x18\n" +
 	"\aentries\x18\x02 \x03(\tR\aentries\x127\n" +
 	"\tresources\x18\x03 \x03(\v2\x19.bobbin.v1.ResourceStatusR\tresources\x12\x16\n" +
-	"\x06killed\x18\x04 \x01(\bR\x06killed\"V\n" +
+	"\x06killed\x18\x04 \x01(\bR\x06killed\x12\x18\n" +
+	"\adevices\x18\x05 \x03(\tR\adevices\"V\n" +
 	"\x11ApplicationRecord\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\tR\x03job\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x1b\n" +
@@ -583,15 +725,24 @@ const file_api_v1_records_proto_rawDesc = "" +
 	"\x04last\x18\x05 \x01(\bR\x04last\"C\n" +
 	"\tPinRecord\x12 \n" +
 	"\x03pin\x18\x01 \x01(\v2\x0e.bobbin.v1.PinR\x03pin\x12\x14\n" +
-	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"H\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\"\x8b\x01\n" +
 	"\n" +
 	"NodeRecord\x12&\n" +
 	"\x05hello\x18\x01 \x01(\v2\x10.bobbin.v1.HelloR\x05hello\x12\x12\n" +
-	"\x04lost\x18\x02 \x01(\bR\x04lost\"T\n" +
+	"\x04lost\x18\x02 \x01(\bR\x04lost\x12A\n" +
+	"\x0edrain_deadline\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\rdrainDeadline\"\xd0\x01\n" +
+	"\x0eIdentityRecord\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
+	"\binstance\x18\x02 \x01(\tR\binstance\x127\n" +
+	"\x06tokens\x18\x03 \x03(\v2\x1f.bobbin.v1.IdentityRecord.TokenR\x06tokens\x1aU\n" +
+	"\x05Token\x12\x16\n" +
+	"\x06sha256\x18\x01 \x01(\fR\x06sha256\x124\n" +
+	"\aexpires\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"n\n" +
 	"\n" +
 	"UserRecord\x12#\n" +
 	"\x04user\x18\x01 \x01(\v2\x0f.bobbin.v1.UserR\x04user\x12!\n" +
-	"\ftoken_sha256\x18\x02 \x01(\fR\vtokenSha256\"a\n" +
+	"\ftoken_sha256\x18\x02 \x01(\fR\vtokenSha256\x12\x18\n" +
+	"\aremoved\x18\x03 \x01(\bR\aremoved\"a\n" +
 	"\x10CredentialRecord\x125\n" +
 	"\n" +
 	"credential\x18\x01 \x01(\v2\x15.bobbin.v1.CredentialR\n" +
@@ -610,7 +761,7 @@ func file_api_v1_records_proto_rawDescGZIP() []byte {
 	return file_api_v1_records_proto_rawDescData
 }
 
-var file_api_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_api_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_api_v1_records_proto_goTypes = []any{
 	(*ContainerRecord)(nil),       // 0: bobbin.v1.ContainerRecord
 	(*ApplicationRecord)(nil),     // 1: bobbin.v1.ApplicationRecord
@@ -618,37 +769,42 @@ var file_api_v1_records_proto_goTypes = []any{
 	(*AttemptRecord)(nil),         // 3: bobbin.v1.AttemptRecord
 	(*PinRecord)(nil),             // 4: bobbin.v1.PinRecord
 	(*NodeRecord)(nil),            // 5: bobbin.v1.NodeRecord
-	(*UserRecord)(nil),            // 6: bobbin.v1.UserRecord
-	(*CredentialRecord)(nil),      // 7: bobbin.v1.CredentialRecord
-	(*Assignment)(nil),            // 8: bobbin.v1.Assignment
-	(*ResourceStatus)(nil),        // 9: bobbin.v1.ResourceStatus
-	(*Job)(nil),                   // 10: bobbin.v1.Job
-	(*User)(nil),                  // 11: bobbin.v1.User
-	(*Credential)(nil),            // 12: bobbin.v1.Credential
-	(Job_State)(0),                // 13: bobbin.v1.Job.State
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
-	(*Attempt)(nil),               // 15: bobbin.v1.Attempt
-	(*Pin)(nil),                   // 16: bobbin.v1.Pin
-	(*Hello)(nil),                 // 17: bobbin.v1.Hello
+	(*IdentityRecord)(nil),        // 6: bobbin.v1.IdentityRecord
+	(*UserRecord)(nil),            // 7: bobbin.v1.UserRecord
+	(*CredentialRecord)(nil),      // 8: bobbin.v1.CredentialRecord
+	(*IdentityRecord_Token)(nil),  // 9: bobbin.v1.IdentityRecord.Token
+	(*Assignment)(nil),            // 10: bobbin.v1.Assignment
+	(*ResourceStatus)(nil),        // 11: bobbin.v1.ResourceStatus
+	(*Job)(nil),                   // 12: bobbin.v1.Job
+	(*User)(nil),                  // 13: bobbin.v1.User
+	(*Credential)(nil),            // 14: bobbin.v1.Credential
+	(Job_State)(0),                // 15: bobbin.v1.Job.State
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(*Attempt)(nil),               // 17: bobbin.v1.Attempt
+	(*Pin)(nil),                   // 18: bobbin.v1.Pin
+	(*Hello)(nil),                 // 19: bobbin.v1.Hello
 }
 var file_api_v1_records_proto_depIdxs = []int32{
-	8,  // 0: bobbin.v1.ContainerRecord.assignment:type_name -> bobbin.v1.Assignment
-	9,  // 1: bobbin.v1.ContainerRecord.resources:type_name -> bobbin.v1.ResourceStatus
-	10, // 2: bobbin.v1.JobRecord.job:type_name -> bobbin.v1.Job
-	11, // 3: bobbin.v1.JobRecord.user:type_name -> bobbin.v1.User
-	12, // 4: bobbin.v1.JobRecord.credentials:type_name -> bobbin.v1.Credential
-	13, // 5: bobbin.v1.JobRecord.verdict:type_name -> bobbin.v1.Job.State
-	14, // 6: bobbin.v1.JobRecord.since:type_name -> google.protobuf.Timestamp
-	15, // 7: bobbin.v1.AttemptRecord.attempt:type_name -> bobbin.v1.Attempt
-	16, // 8: bobbin.v1.PinRecord.pin:type_name -> bobbin.v1.Pin
-	17, // 9: bobbin.v1.NodeRecord.hello:type_name -> bobbin.v1.Hello
-	11, // 10: bobbin.v1.UserRecord.user:type_name -> bobbin.v1.User
-	12, // 11: bobbin.v1.CredentialRecord.credential:type_name -> bobbin.v1.Credential
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	10, // 0: bobbin.v1.ContainerRecord.assignment:type_name -> bobbin.v1.Assignment
+	11, // 1: bobbin.v1.ContainerRecord.resources:type_name -> bobbin.v1.ResourceStatus
+	12, // 2: bobbin.v1.JobRecord.job:type_name -> bobbin.v1.Job
+	13, // 3: bobbin.v1.JobRecord.user:type_name -> bobbin.v1.User
+	14, // 4: bobbin.v1.JobRecord.credentials:type_name -> bobbin.v1.Credential
+	15, // 5: bobbin.v1.JobRecord.verdict:type_name -> bobbin.v1.Job.State
+	16, // 6: bobbin.v1.JobRecord.since:type_name -> google.protobuf.Timestamp
+	17, // 7: bobbin.v1.AttemptRecord.attempt:type_name -> bobbin.v1.Attempt
+	18, // 8: bobbin.v1.PinRecord.pin:type_name -> bobbin.v1.Pin
+	19, // 9: bobbin.v1.NodeRecord.hello:type_name -> bobbin.v1.Hello
+	16, // 10: bobbin.v1.NodeRecord.drain_deadline:type_name -> google.protobuf.Timestamp
+	9,  // 11: bobbin.v1.IdentityRecord.tokens:type_name -> bobbin.v1.IdentityRecord.Token
+	13, // 12: bobbin.v1.UserRecord.user:type_name -> bobbin.v1.User
+	14, // 13: bobbin.v1.CredentialRecord.credential:type_name -> bobbin.v1.Credential
+	16, // 14: bobbin.v1.IdentityRecord.Token.expires:type_name -> google.protobuf.Timestamp
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_records_proto_init() }
@@ -665,7 +821,7 @@ func file_api_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_records_proto_rawDesc), len(file_api_v1_records_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

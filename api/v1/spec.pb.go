@@ -128,6 +128,8 @@ type StageSpec_Network int32
 const (
 	StageSpec_NONE StageSpec_Network = 0
 	StageSpec_HOST StageSpec_Network = 1
+	// Outbound only.
+	StageSpec_BRIDGE StageSpec_Network = 2
 )
 
 // Enum value maps for StageSpec_Network.
@@ -135,10 +137,12 @@ var (
 	StageSpec_Network_name = map[int32]string{
 		0: "NONE",
 		1: "HOST",
+		2: "BRIDGE",
 	}
 	StageSpec_Network_value = map[string]int32{
-		"NONE": 0,
-		"HOST": 1,
+		"NONE":   0,
+		"HOST":   1,
+		"BRIDGE": 2,
 	}
 )
 
@@ -506,7 +510,14 @@ type StageSpec struct {
 	// When set, there is one task for each of these nodes, and it runs there.
 	Nodes []string `protobuf:"bytes,26,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// Bring the resources and the image into the cache, and run nothing.
-	LocalizeOnly  bool `protobuf:"varint,27,opt,name=localize_only,json=localizeOnly,proto3" json:"localize_only,omitempty"`
+	LocalizeOnly bool `protobuf:"varint,27,opt,name=localize_only,json=localizeOnly,proto3" json:"localize_only,omitempty"`
+	// For each variable, the name of the credential of type SECRET that fills it.
+	Secrets map[string]string `protobuf:"bytes,28,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Root    bool              `protobuf:"varint,29,opt,name=root,proto3" json:"root,omitempty"`
+	Gpu     int32             `protobuf:"varint,30,opt,name=gpu,proto3" json:"gpu,omitempty"`
+	// Scratch space in bytes. When zero, the node's default, which is not counted against the node.
+	Disk          int64             `protobuf:"varint,31,opt,name=disk,proto3" json:"disk,omitempty"`
+	NodeLabels    map[string]string `protobuf:"bytes,32,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -728,6 +739,41 @@ func (x *StageSpec) GetLocalizeOnly() bool {
 		return x.LocalizeOnly
 	}
 	return false
+}
+
+func (x *StageSpec) GetSecrets() map[string]string {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+func (x *StageSpec) GetRoot() bool {
+	if x != nil {
+		return x.Root
+	}
+	return false
+}
+
+func (x *StageSpec) GetGpu() int32 {
+	if x != nil {
+		return x.Gpu
+	}
+	return 0
+}
+
+func (x *StageSpec) GetDisk() int64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
+func (x *StageSpec) GetNodeLabels() map[string]string {
+	if x != nil {
+		return x.NodeLabels
+	}
+	return nil
 }
 
 type StageInput struct {
@@ -986,7 +1032,8 @@ const file_api_v1_spec_proto_rawDesc = "" +
 	"\tPlacement\x12\n" +
 	"\n" +
 	"\x06SPREAD\x10\x00\x12\b\n" +
-	"\x04PACK\x10\x01\"\x80\b\n" +
+	"\x04PACK\x10\x01\"\xc5\n" +
+	"\n" +
 	"\tStageSpec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05tasks\x18\x02 \x01(\x05R\x05tasks\x12\x14\n" +
@@ -1018,13 +1065,27 @@ const file_api_v1_spec_proto_rawDesc = "" +
 	"slow_start\x18\x18 \x01(\x01H\x00R\tslowStart\x88\x01\x01\x12\x12\n" +
 	"\x04gang\x18\x19 \x01(\bR\x04gang\x12\x14\n" +
 	"\x05nodes\x18\x1a \x03(\tR\x05nodes\x12#\n" +
-	"\rlocalize_only\x18\x1b \x01(\bR\flocalizeOnly\x1a6\n" +
+	"\rlocalize_only\x18\x1b \x01(\bR\flocalizeOnly\x12;\n" +
+	"\asecrets\x18\x1c \x03(\v2!.bobbin.v1.StageSpec.SecretsEntryR\asecrets\x12\x12\n" +
+	"\x04root\x18\x1d \x01(\bR\x04root\x12\x10\n" +
+	"\x03gpu\x18\x1e \x01(\x05R\x03gpu\x12\x12\n" +
+	"\x04disk\x18\x1f \x01(\x03R\x04disk\x12E\n" +
+	"\vnode_labels\x18  \x03(\v2$.bobbin.v1.StageSpec.NodeLabelsEntryR\n" +
+	"nodeLabels\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x1d\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
+	"\fSecretsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
+	"\x0fNodeLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\")\n" +
 	"\aNetwork\x12\b\n" +
 	"\x04NONE\x10\x00\x12\b\n" +
-	"\x04HOST\x10\x01B\r\n" +
+	"\x04HOST\x10\x01\x12\n" +
+	"\n" +
+	"\x06BRIDGE\x10\x02B\r\n" +
 	"\v_slow_start\"}\n" +
 	"\n" +
 	"StageInput\x12\x14\n" +
@@ -1082,7 +1143,7 @@ func file_api_v1_spec_proto_rawDescGZIP() []byte {
 }
 
 var file_api_v1_spec_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_api_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_api_v1_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_api_v1_spec_proto_goTypes = []any{
 	(JobSpec_Priority)(0),       // 0: bobbin.v1.JobSpec.Priority
 	(JobSpec_Placement)(0),      // 1: bobbin.v1.JobSpec.Placement
@@ -1097,33 +1158,37 @@ var file_api_v1_spec_proto_goTypes = []any{
 	(*Resource)(nil),            // 10: bobbin.v1.Resource
 	nil,                         // 11: bobbin.v1.JobSpec.ParamsEntry
 	nil,                         // 12: bobbin.v1.StageSpec.EnvEntry
-	(*durationpb.Duration)(nil), // 13: google.protobuf.Duration
+	nil,                         // 13: bobbin.v1.StageSpec.SecretsEntry
+	nil,                         // 14: bobbin.v1.StageSpec.NodeLabelsEntry
+	(*durationpb.Duration)(nil), // 15: google.protobuf.Duration
 }
 var file_api_v1_spec_proto_depIdxs = []int32{
 	7,  // 0: bobbin.v1.JobSpec.stages:type_name -> bobbin.v1.StageSpec
 	11, // 1: bobbin.v1.JobSpec.params:type_name -> bobbin.v1.JobSpec.ParamsEntry
 	0,  // 2: bobbin.v1.JobSpec.priority:type_name -> bobbin.v1.JobSpec.Priority
-	13, // 3: bobbin.v1.JobSpec.timeout:type_name -> google.protobuf.Duration
+	15, // 3: bobbin.v1.JobSpec.timeout:type_name -> google.protobuf.Duration
 	1,  // 4: bobbin.v1.JobSpec.placement:type_name -> bobbin.v1.JobSpec.Placement
 	7,  // 5: bobbin.v1.JobSpec.setup:type_name -> bobbin.v1.StageSpec
 	7,  // 6: bobbin.v1.JobSpec.cleanup:type_name -> bobbin.v1.StageSpec
-	13, // 7: bobbin.v1.JobSpec.lease:type_name -> google.protobuf.Duration
+	15, // 7: bobbin.v1.JobSpec.lease:type_name -> google.protobuf.Duration
 	7,  // 8: bobbin.v1.JobSpec.driver:type_name -> bobbin.v1.StageSpec
 	12, // 9: bobbin.v1.StageSpec.env:type_name -> bobbin.v1.StageSpec.EnvEntry
 	2,  // 10: bobbin.v1.StageSpec.network:type_name -> bobbin.v1.StageSpec.Network
 	10, // 11: bobbin.v1.StageSpec.resources:type_name -> bobbin.v1.Resource
 	8,  // 12: bobbin.v1.StageSpec.inputs:type_name -> bobbin.v1.StageInput
 	9,  // 13: bobbin.v1.StageSpec.publish:type_name -> bobbin.v1.Publish
-	13, // 14: bobbin.v1.StageSpec.task_timeout:type_name -> google.protobuf.Duration
-	13, // 15: bobbin.v1.StageSpec.stall_timeout:type_name -> google.protobuf.Duration
-	3,  // 16: bobbin.v1.StageInput.take:type_name -> bobbin.v1.StageInput.Take
-	4,  // 17: bobbin.v1.Resource.type:type_name -> bobbin.v1.Resource.Type
-	5,  // 18: bobbin.v1.Resource.visibility:type_name -> bobbin.v1.Resource.Visibility
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	15, // 14: bobbin.v1.StageSpec.task_timeout:type_name -> google.protobuf.Duration
+	15, // 15: bobbin.v1.StageSpec.stall_timeout:type_name -> google.protobuf.Duration
+	13, // 16: bobbin.v1.StageSpec.secrets:type_name -> bobbin.v1.StageSpec.SecretsEntry
+	14, // 17: bobbin.v1.StageSpec.node_labels:type_name -> bobbin.v1.StageSpec.NodeLabelsEntry
+	3,  // 18: bobbin.v1.StageInput.take:type_name -> bobbin.v1.StageInput.Take
+	4,  // 19: bobbin.v1.Resource.type:type_name -> bobbin.v1.Resource.Type
+	5,  // 20: bobbin.v1.Resource.visibility:type_name -> bobbin.v1.Resource.Visibility
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_spec_proto_init() }
@@ -1138,7 +1203,7 @@ func file_api_v1_spec_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_spec_proto_rawDesc), len(file_api_v1_spec_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -26,6 +26,10 @@ const (
 // reflection-formatted method names, remove the leading slash and convert the remaining slash to a
 // period.
 const (
+	// AgentServiceJoinProcedure is the procedure name of the AgentService's Join RPC.
+	AgentServiceJoinProcedure = "/bobbin.v1.AgentService/Join"
+	// AgentServiceRenewIdentityProcedure is the procedure name of the AgentService's RenewIdentity RPC.
+	AgentServiceRenewIdentityProcedure = "/bobbin.v1.AgentService/RenewIdentity"
 	// AgentServiceConnectProcedure is the procedure name of the AgentService's Connect RPC.
 	AgentServiceConnectProcedure = "/bobbin.v1.AgentService/Connect"
 	// AgentServiceAnswerProcedure is the procedure name of the AgentService's Answer RPC.
@@ -39,6 +43,20 @@ const (
 )
 
 var (
+	agentServiceJoinSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_agent_proto.Services().ByName("AgentService").Methods().ByName("Join"),
+			Procedure:  AgentServiceJoinProcedure,
+		}
+	})
+	agentServiceRenewIdentitySpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_agent_proto.Services().ByName("AgentService").Methods().ByName("RenewIdentity"),
+			Procedure:  AgentServiceRenewIdentityProcedure,
+		}
+	})
 	agentServiceConnectSpec = sync.OnceValue(func() connect.Spec {
 		return connect.Spec{
 			StreamType: connect.StreamTypeBidi,
@@ -64,6 +82,10 @@ var (
 
 // AgentServiceClient is a client for the bobbin.v1.AgentService service.
 type AgentServiceClient interface {
+	// Trades a join token for an identity.
+	Join(context.Context, *v1.JoinRequest) (*v1.Identity, error)
+	// The old identity stays good until the new one is first used.
+	RenewIdentity(context.Context, *v1.RenewIdentityRequest) (*v1.Identity, error)
 	// The one stream of a node. It starts with Hello.
 	Connect(context.Context) (AgentServiceConnectClientStream, error)
 	// Carries the reply to a Call, so that bulk data stays off the node's stream.
@@ -152,6 +174,10 @@ func (s AgentServiceAnswerClientStream) Close() error {
 
 // AgentServiceHandler is an implementation of the bobbin.v1.AgentService service.
 type AgentServiceHandler interface {
+	// Trades a join token for an identity.
+	Join(context.Context, *v1.JoinRequest) (*v1.Identity, error)
+	// The old identity stays good until the new one is first used.
+	RenewIdentity(context.Context, *v1.RenewIdentityRequest) (*v1.Identity, error)
 	// The one stream of a node. It starts with Hello.
 	Connect(context.Context, AgentServiceConnectServerStream) error
 	// Carries the reply to a Call, so that bulk data stays off the node's stream.
@@ -164,6 +190,8 @@ type AgentServiceHandler interface {
 func RegisterAgentServiceHandler(server *connect.Server, svc AgentServiceHandler) {
 	adapter := agentServiceHandler{svc: svc}
 	server.Register(
+		connect.Method{Spec: agentServiceJoinSpec(), Handler: adapter.join},
+		connect.Method{Spec: agentServiceRenewIdentitySpec(), Handler: adapter.renewIdentity},
 		connect.Method{Spec: agentServiceConnectSpec(), Handler: adapter.connect},
 		connect.Method{Spec: agentServiceAnswerSpec(), Handler: adapter.answer},
 		connect.Method{Spec: agentServiceGetCredentialSpec(), Handler: adapter.getCredential},
@@ -221,6 +249,14 @@ func (s AgentServiceAnswerServerStream) Send(res *v1.AnswerResponse) error {
 // UnimplementedAgentServiceHandler returns CodeUnimplemented from all methods.
 type UnimplementedAgentServiceHandler struct{}
 
+func (UnimplementedAgentServiceHandler) Join(context.Context, *v1.JoinRequest) (*v1.Identity, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.AgentService.Join is not implemented")
+}
+
+func (UnimplementedAgentServiceHandler) RenewIdentity(context.Context, *v1.RenewIdentityRequest) (*v1.Identity, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.AgentService.RenewIdentity is not implemented")
+}
+
 func (UnimplementedAgentServiceHandler) Connect(context.Context, AgentServiceConnectServerStream) error {
 	return connect.NewError(connect.CodeUnimplemented, "bobbin.v1.AgentService.Connect is not implemented")
 }
@@ -235,6 +271,22 @@ func (UnimplementedAgentServiceHandler) GetCredential(context.Context, *v1.GetCr
 
 type agentServiceClient struct {
 	client *connect.Client
+}
+
+func (c *agentServiceClient) Join(ctx context.Context, req *v1.JoinRequest) (*v1.Identity, error) {
+	var res v1.Identity
+	if err := c.client.CallUnary(ctx, agentServiceJoinSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *agentServiceClient) RenewIdentity(ctx context.Context, req *v1.RenewIdentityRequest) (*v1.Identity, error) {
+	var res v1.Identity
+	if err := c.client.CallUnary(ctx, agentServiceRenewIdentitySpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
 }
 
 func (c *agentServiceClient) Connect(ctx context.Context) (AgentServiceConnectClientStream, error) {
@@ -262,6 +314,30 @@ func (c *agentServiceClient) GetCredential(ctx context.Context, req *v1.GetCrede
 }
 
 type agentServiceHandler struct{ svc AgentServiceHandler }
+
+func (h agentServiceHandler) join(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.JoinRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.Join(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h agentServiceHandler) renewIdentity(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.RenewIdentityRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RenewIdentity(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
 
 func (h agentServiceHandler) connect(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
 	return h.svc.Connect(ctx, AgentServiceConnectServerStream{stream: stream})

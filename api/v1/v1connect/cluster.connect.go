@@ -36,16 +36,33 @@ const (
 	NodeServiceEvictCacheProcedure = "/bobbin.v1.NodeService/EvictCache"
 	// NodeServiceVerifyCacheProcedure is the procedure name of the NodeService's VerifyCache RPC.
 	NodeServiceVerifyCacheProcedure = "/bobbin.v1.NodeService/VerifyCache"
+	// NodeServiceCreateJoinTokenProcedure is the procedure name of the NodeService's CreateJoinToken
+	// RPC.
+	NodeServiceCreateJoinTokenProcedure = "/bobbin.v1.NodeService/CreateJoinToken"
+	// NodeServiceDrainNodeProcedure is the procedure name of the NodeService's DrainNode RPC.
+	NodeServiceDrainNodeProcedure = "/bobbin.v1.NodeService/DrainNode"
+	// NodeServiceResumeNodeProcedure is the procedure name of the NodeService's ResumeNode RPC.
+	NodeServiceResumeNodeProcedure = "/bobbin.v1.NodeService/ResumeNode"
+	// NodeServiceRemoveNodeProcedure is the procedure name of the NodeService's RemoveNode RPC.
+	NodeServiceRemoveNodeProcedure = "/bobbin.v1.NodeService/RemoveNode"
 	// BlobServiceHasBlobProcedure is the procedure name of the BlobService's HasBlob RPC.
 	BlobServiceHasBlobProcedure = "/bobbin.v1.BlobService/HasBlob"
 	// BlobServiceWriteBlobProcedure is the procedure name of the BlobService's WriteBlob RPC.
 	BlobServiceWriteBlobProcedure = "/bobbin.v1.BlobService/WriteBlob"
 	// BlobServiceReadBlobProcedure is the procedure name of the BlobService's ReadBlob RPC.
 	BlobServiceReadBlobProcedure = "/bobbin.v1.BlobService/ReadBlob"
+	// UserServiceWhoAmIProcedure is the procedure name of the UserService's WhoAmI RPC.
+	UserServiceWhoAmIProcedure = "/bobbin.v1.UserService/WhoAmI"
 	// UserServiceAddUserProcedure is the procedure name of the UserService's AddUser RPC.
 	UserServiceAddUserProcedure = "/bobbin.v1.UserService/AddUser"
 	// UserServiceListUsersProcedure is the procedure name of the UserService's ListUsers RPC.
 	UserServiceListUsersProcedure = "/bobbin.v1.UserService/ListUsers"
+	// UserServiceChangeGrantsProcedure is the procedure name of the UserService's ChangeGrants RPC.
+	UserServiceChangeGrantsProcedure = "/bobbin.v1.UserService/ChangeGrants"
+	// UserServiceRevokeTokenProcedure is the procedure name of the UserService's RevokeToken RPC.
+	UserServiceRevokeTokenProcedure = "/bobbin.v1.UserService/RevokeToken"
+	// UserServiceRemoveUserProcedure is the procedure name of the UserService's RemoveUser RPC.
+	UserServiceRemoveUserProcedure = "/bobbin.v1.UserService/RemoveUser"
 	// UserServiceSetCredentialProcedure is the procedure name of the UserService's SetCredential RPC.
 	UserServiceSetCredentialProcedure = "/bobbin.v1.UserService/SetCredential"
 	// UserServiceListCredentialsProcedure is the procedure name of the UserService's ListCredentials
@@ -85,6 +102,34 @@ var (
 			Procedure:  NodeServiceVerifyCacheProcedure,
 		}
 	})
+	nodeServiceCreateJoinTokenSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("NodeService").Methods().ByName("CreateJoinToken"),
+			Procedure:  NodeServiceCreateJoinTokenProcedure,
+		}
+	})
+	nodeServiceDrainNodeSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("NodeService").Methods().ByName("DrainNode"),
+			Procedure:  NodeServiceDrainNodeProcedure,
+		}
+	})
+	nodeServiceResumeNodeSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("NodeService").Methods().ByName("ResumeNode"),
+			Procedure:  NodeServiceResumeNodeProcedure,
+		}
+	})
+	nodeServiceRemoveNodeSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("NodeService").Methods().ByName("RemoveNode"),
+			Procedure:  NodeServiceRemoveNodeProcedure,
+		}
+	})
 )
 
 // NodeServiceClient is a client for the bobbin.v1.NodeService service.
@@ -96,6 +141,13 @@ type NodeServiceClient interface {
 	EvictCache(context.Context, *v1.CacheRequest) (NodeServiceEvictCacheClientStream, error)
 	// Reads the chosen entries in full, and takes damaged ones out of use.
 	VerifyCache(context.Context, *v1.CacheRequest) (NodeServiceVerifyCacheClientStream, error)
+	// The rest is for administrators.
+	CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.CreateJoinTokenResponse, error)
+	// Stops new work for a node, and returns once nothing depends on it.
+	DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.DrainNodeResponse, error)
+	ResumeNode(context.Context, *v1.ResumeNodeRequest) (*v1.ResumeNodeResponse, error)
+	// Forgets a node, and revokes its identity.
+	RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error)
 }
 
 // NewNodeServiceClient constructs a client for the bobbin.v1.NodeService service. Multiple service
@@ -173,6 +225,13 @@ type NodeServiceHandler interface {
 	EvictCache(context.Context, *v1.CacheRequest, NodeServiceEvictCacheServerStream) error
 	// Reads the chosen entries in full, and takes damaged ones out of use.
 	VerifyCache(context.Context, *v1.CacheRequest, NodeServiceVerifyCacheServerStream) error
+	// The rest is for administrators.
+	CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.CreateJoinTokenResponse, error)
+	// Stops new work for a node, and returns once nothing depends on it.
+	DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.DrainNodeResponse, error)
+	ResumeNode(context.Context, *v1.ResumeNodeRequest) (*v1.ResumeNodeResponse, error)
+	// Forgets a node, and revokes its identity.
+	RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error)
 }
 
 // RegisterNodeServiceHandler registers svc as the bobbin.v1.NodeService implementation on server.
@@ -183,6 +242,10 @@ func RegisterNodeServiceHandler(server *connect.Server, svc NodeServiceHandler) 
 		connect.Method{Spec: nodeServiceListCacheSpec(), Handler: adapter.listCache},
 		connect.Method{Spec: nodeServiceEvictCacheSpec(), Handler: adapter.evictCache},
 		connect.Method{Spec: nodeServiceVerifyCacheSpec(), Handler: adapter.verifyCache},
+		connect.Method{Spec: nodeServiceCreateJoinTokenSpec(), Handler: adapter.createJoinToken},
+		connect.Method{Spec: nodeServiceDrainNodeSpec(), Handler: adapter.drainNode},
+		connect.Method{Spec: nodeServiceResumeNodeSpec(), Handler: adapter.resumeNode},
+		connect.Method{Spec: nodeServiceRemoveNodeSpec(), Handler: adapter.removeNode},
 	)
 }
 
@@ -250,6 +313,22 @@ func (UnimplementedNodeServiceHandler) VerifyCache(context.Context, *v1.CacheReq
 	return connect.NewError(connect.CodeUnimplemented, "bobbin.v1.NodeService.VerifyCache is not implemented")
 }
 
+func (UnimplementedNodeServiceHandler) CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.CreateJoinTokenResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.NodeService.CreateJoinToken is not implemented")
+}
+
+func (UnimplementedNodeServiceHandler) DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.DrainNodeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.NodeService.DrainNode is not implemented")
+}
+
+func (UnimplementedNodeServiceHandler) ResumeNode(context.Context, *v1.ResumeNodeRequest) (*v1.ResumeNodeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.NodeService.ResumeNode is not implemented")
+}
+
+func (UnimplementedNodeServiceHandler) RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.NodeService.RemoveNode is not implemented")
+}
+
 type nodeServiceClient struct {
 	client *connect.Client
 }
@@ -284,6 +363,38 @@ func (c *nodeServiceClient) VerifyCache(ctx context.Context, req *v1.CacheReques
 		return NodeServiceVerifyCacheClientStream{}, err
 	}
 	return NodeServiceVerifyCacheClientStream{stream: stream}, nil
+}
+
+func (c *nodeServiceClient) CreateJoinToken(ctx context.Context, req *v1.CreateJoinTokenRequest) (*v1.CreateJoinTokenResponse, error) {
+	var res v1.CreateJoinTokenResponse
+	if err := c.client.CallUnary(ctx, nodeServiceCreateJoinTokenSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *nodeServiceClient) DrainNode(ctx context.Context, req *v1.DrainNodeRequest) (*v1.DrainNodeResponse, error) {
+	var res v1.DrainNodeResponse
+	if err := c.client.CallUnary(ctx, nodeServiceDrainNodeSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *nodeServiceClient) ResumeNode(ctx context.Context, req *v1.ResumeNodeRequest) (*v1.ResumeNodeResponse, error) {
+	var res v1.ResumeNodeResponse
+	if err := c.client.CallUnary(ctx, nodeServiceResumeNodeSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *nodeServiceClient) RemoveNode(ctx context.Context, req *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error) {
+	var res v1.RemoveNodeResponse
+	if err := c.client.CallUnary(ctx, nodeServiceRemoveNodeSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
 }
 
 type nodeServiceHandler struct{ svc NodeServiceHandler }
@@ -322,6 +433,54 @@ func (h nodeServiceHandler) verifyCache(ctx context.Context, _ connect.Spec, str
 		return err
 	}
 	return h.svc.VerifyCache(ctx, &req, NodeServiceVerifyCacheServerStream{stream: stream})
+}
+
+func (h nodeServiceHandler) createJoinToken(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.CreateJoinTokenRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.CreateJoinToken(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h nodeServiceHandler) drainNode(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.DrainNodeRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.DrainNode(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h nodeServiceHandler) resumeNode(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.ResumeNodeRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ResumeNode(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h nodeServiceHandler) removeNode(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.RemoveNodeRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RemoveNode(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
 }
 
 var (
@@ -532,6 +691,13 @@ func (h blobServiceHandler) readBlob(ctx context.Context, _ connect.Spec, stream
 }
 
 var (
+	userServiceWhoAmISpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("UserService").Methods().ByName("WhoAmI"),
+			Procedure:  UserServiceWhoAmIProcedure,
+		}
+	})
 	userServiceAddUserSpec = sync.OnceValue(func() connect.Spec {
 		return connect.Spec{
 			StreamType: connect.StreamTypeUnary,
@@ -544,6 +710,27 @@ var (
 			StreamType: connect.StreamTypeUnary,
 			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("UserService").Methods().ByName("ListUsers"),
 			Procedure:  UserServiceListUsersProcedure,
+		}
+	})
+	userServiceChangeGrantsSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("UserService").Methods().ByName("ChangeGrants"),
+			Procedure:  UserServiceChangeGrantsProcedure,
+		}
+	})
+	userServiceRevokeTokenSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("UserService").Methods().ByName("RevokeToken"),
+			Procedure:  UserServiceRevokeTokenProcedure,
+		}
+	})
+	userServiceRemoveUserSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     v1.File_api_v1_cluster_proto.Services().ByName("UserService").Methods().ByName("RemoveUser"),
+			Procedure:  UserServiceRemoveUserProcedure,
 		}
 	})
 	userServiceSetCredentialSpec = sync.OnceValue(func() connect.Spec {
@@ -571,8 +758,14 @@ var (
 
 // UserServiceClient is a client for the bobbin.v1.UserService service.
 type UserServiceClient interface {
+	WhoAmI(context.Context, *v1.WhoAmIRequest) (*v1.WhoAmIResponse, error)
 	AddUser(context.Context, *v1.AddUserRequest) (*v1.AddUserResponse, error)
 	ListUsers(context.Context, *v1.ListUsersRequest) (*v1.ListUsersResponse, error)
+	ChangeGrants(context.Context, *v1.ChangeGrantsRequest) (*v1.ChangeGrantsResponse, error)
+	// Makes a user's token useless, and breaks off its calls.
+	RevokeToken(context.Context, *v1.RevokeTokenRequest) (*v1.RevokeTokenResponse, error)
+	// Also cancels the user's jobs and deletes their credentials. The name and the uid are never used again.
+	RemoveUser(context.Context, *v1.RemoveUserRequest) (*v1.RemoveUserResponse, error)
 	SetCredential(context.Context, *v1.SetCredentialRequest) (*v1.SetCredentialResponse, error)
 	// Values are never returned.
 	ListCredentials(context.Context, *v1.ListCredentialsRequest) (*v1.ListCredentialsResponse, error)
@@ -587,8 +780,14 @@ func NewUserServiceClient(client *connect.Client) UserServiceClient {
 
 // UserServiceHandler is an implementation of the bobbin.v1.UserService service.
 type UserServiceHandler interface {
+	WhoAmI(context.Context, *v1.WhoAmIRequest) (*v1.WhoAmIResponse, error)
 	AddUser(context.Context, *v1.AddUserRequest) (*v1.AddUserResponse, error)
 	ListUsers(context.Context, *v1.ListUsersRequest) (*v1.ListUsersResponse, error)
+	ChangeGrants(context.Context, *v1.ChangeGrantsRequest) (*v1.ChangeGrantsResponse, error)
+	// Makes a user's token useless, and breaks off its calls.
+	RevokeToken(context.Context, *v1.RevokeTokenRequest) (*v1.RevokeTokenResponse, error)
+	// Also cancels the user's jobs and deletes their credentials. The name and the uid are never used again.
+	RemoveUser(context.Context, *v1.RemoveUserRequest) (*v1.RemoveUserResponse, error)
 	SetCredential(context.Context, *v1.SetCredentialRequest) (*v1.SetCredentialResponse, error)
 	// Values are never returned.
 	ListCredentials(context.Context, *v1.ListCredentialsRequest) (*v1.ListCredentialsResponse, error)
@@ -599,8 +798,12 @@ type UserServiceHandler interface {
 func RegisterUserServiceHandler(server *connect.Server, svc UserServiceHandler) {
 	adapter := userServiceHandler{svc: svc}
 	server.Register(
+		connect.Method{Spec: userServiceWhoAmISpec(), Handler: adapter.whoAmI},
 		connect.Method{Spec: userServiceAddUserSpec(), Handler: adapter.addUser},
 		connect.Method{Spec: userServiceListUsersSpec(), Handler: adapter.listUsers},
+		connect.Method{Spec: userServiceChangeGrantsSpec(), Handler: adapter.changeGrants},
+		connect.Method{Spec: userServiceRevokeTokenSpec(), Handler: adapter.revokeToken},
+		connect.Method{Spec: userServiceRemoveUserSpec(), Handler: adapter.removeUser},
 		connect.Method{Spec: userServiceSetCredentialSpec(), Handler: adapter.setCredential},
 		connect.Method{Spec: userServiceListCredentialsSpec(), Handler: adapter.listCredentials},
 		connect.Method{Spec: userServiceRemoveCredentialSpec(), Handler: adapter.removeCredential},
@@ -610,12 +813,28 @@ func RegisterUserServiceHandler(server *connect.Server, svc UserServiceHandler) 
 // UnimplementedUserServiceHandler returns CodeUnimplemented from all methods.
 type UnimplementedUserServiceHandler struct{}
 
+func (UnimplementedUserServiceHandler) WhoAmI(context.Context, *v1.WhoAmIRequest) (*v1.WhoAmIResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.UserService.WhoAmI is not implemented")
+}
+
 func (UnimplementedUserServiceHandler) AddUser(context.Context, *v1.AddUserRequest) (*v1.AddUserResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.UserService.AddUser is not implemented")
 }
 
 func (UnimplementedUserServiceHandler) ListUsers(context.Context, *v1.ListUsersRequest) (*v1.ListUsersResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.UserService.ListUsers is not implemented")
+}
+
+func (UnimplementedUserServiceHandler) ChangeGrants(context.Context, *v1.ChangeGrantsRequest) (*v1.ChangeGrantsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.UserService.ChangeGrants is not implemented")
+}
+
+func (UnimplementedUserServiceHandler) RevokeToken(context.Context, *v1.RevokeTokenRequest) (*v1.RevokeTokenResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.UserService.RevokeToken is not implemented")
+}
+
+func (UnimplementedUserServiceHandler) RemoveUser(context.Context, *v1.RemoveUserRequest) (*v1.RemoveUserResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "bobbin.v1.UserService.RemoveUser is not implemented")
 }
 
 func (UnimplementedUserServiceHandler) SetCredential(context.Context, *v1.SetCredentialRequest) (*v1.SetCredentialResponse, error) {
@@ -634,6 +853,14 @@ type userServiceClient struct {
 	client *connect.Client
 }
 
+func (c *userServiceClient) WhoAmI(ctx context.Context, req *v1.WhoAmIRequest) (*v1.WhoAmIResponse, error) {
+	var res v1.WhoAmIResponse
+	if err := c.client.CallUnary(ctx, userServiceWhoAmISpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
 func (c *userServiceClient) AddUser(ctx context.Context, req *v1.AddUserRequest) (*v1.AddUserResponse, error) {
 	var res v1.AddUserResponse
 	if err := c.client.CallUnary(ctx, userServiceAddUserSpec(), req, &res); err != nil {
@@ -645,6 +872,30 @@ func (c *userServiceClient) AddUser(ctx context.Context, req *v1.AddUserRequest)
 func (c *userServiceClient) ListUsers(ctx context.Context, req *v1.ListUsersRequest) (*v1.ListUsersResponse, error) {
 	var res v1.ListUsersResponse
 	if err := c.client.CallUnary(ctx, userServiceListUsersSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *userServiceClient) ChangeGrants(ctx context.Context, req *v1.ChangeGrantsRequest) (*v1.ChangeGrantsResponse, error) {
+	var res v1.ChangeGrantsResponse
+	if err := c.client.CallUnary(ctx, userServiceChangeGrantsSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *userServiceClient) RevokeToken(ctx context.Context, req *v1.RevokeTokenRequest) (*v1.RevokeTokenResponse, error) {
+	var res v1.RevokeTokenResponse
+	if err := c.client.CallUnary(ctx, userServiceRevokeTokenSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *userServiceClient) RemoveUser(ctx context.Context, req *v1.RemoveUserRequest) (*v1.RemoveUserResponse, error) {
+	var res v1.RemoveUserResponse
+	if err := c.client.CallUnary(ctx, userServiceRemoveUserSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -676,6 +927,18 @@ func (c *userServiceClient) RemoveCredential(ctx context.Context, req *v1.Remove
 
 type userServiceHandler struct{ svc UserServiceHandler }
 
+func (h userServiceHandler) whoAmI(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.WhoAmIRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.WhoAmI(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
 func (h userServiceHandler) addUser(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
 	var req v1.AddUserRequest
 	if err := stream.Receive(&req); err != nil {
@@ -694,6 +957,42 @@ func (h userServiceHandler) listUsers(ctx context.Context, _ connect.Spec, strea
 		return err
 	}
 	res, err := h.svc.ListUsers(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h userServiceHandler) changeGrants(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.ChangeGrantsRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ChangeGrants(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h userServiceHandler) revokeToken(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.RevokeTokenRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RevokeToken(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h userServiceHandler) removeUser(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req v1.RemoveUserRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RemoveUser(ctx, &req)
 	if err != nil {
 		return err
 	}
