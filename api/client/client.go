@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"connectrpc.com/connect/v2"
@@ -40,6 +41,7 @@ type Client struct {
 	Agent v1connect.AgentServiceClient
 
 	transport *http.Transport
+	bearer    *bearer
 }
 
 // New returns a client. It connects at the first call.
@@ -48,7 +50,8 @@ func New(config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := dial(transport, config.Address, config.Token)
+	b := newBearer(transport, config.Token)
+	c := dial(b, config.Address)
 	return &Client{
 		Jobs:      v1connect.NewJobServiceClient(c),
 		Nodes:     v1connect.NewNodeServiceClient(c),
@@ -56,8 +59,12 @@ func New(config Config) (*Client, error) {
 		Users:     v1connect.NewUserServiceClient(c),
 		Agent:     v1connect.NewAgentServiceClient(c),
 		transport: transport,
+		bearer:    b,
 	}, nil
 }
+
+// SetToken changes the token of later calls.
+func (c *Client) SetToken(token string) { c.bearer.token.Store(&token) }
 
 // Close drops the client's idle connections.
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
@@ -87,7 +94,7 @@ func NewPeer(peer *v1.Peer, jobToken string) (v1connect.PeerServiceClient, func(
 			return nil
 		},
 	})
-	return v1connect.NewPeerServiceClient(dial(transport, peer.GetAddress(), jobToken)), transport.CloseIdleConnections
+	return v1connect.NewPeerServiceClient(dial(newBearer(transport, jobToken), peer.GetAddress())), transport.CloseIdleConnections
 }
 
 // Fingerprint identifies a DER certificate.
@@ -125,18 +132,23 @@ func newTransport(trust *tls.Config) *http.Transport {
 	}
 }
 
-func dial(transport http.RoundTripper, address, token string) *connect.Client {
-	httpClient := &http.Client{Transport: bearer{transport, token}}
-	return connect.NewClient(connecthttp.NewTransport(httpClient, "https://"+address, Options()...))
+func dial(transport http.RoundTripper, address string) *connect.Client {
+	return connect.NewClient(connecthttp.NewTransport(&http.Client{Transport: transport}, "https://"+address, Options()...))
 }
 
 type bearer struct {
 	next  http.RoundTripper
-	token string
+	token atomic.Pointer[string]
 }
 
-func (b bearer) RoundTrip(request *http.Request) (*http.Response, error) {
+func newBearer(next http.RoundTripper, token string) *bearer {
+	b := &bearer{next: next}
+	b.token.Store(&token)
+	return b
+}
+
+func (b *bearer) RoundTrip(request *http.Request) (*http.Response, error) {
 	request = request.Clone(request.Context())
-	request.Header.Set("Authorization", "Bearer "+b.token)
+	request.Header.Set("Authorization", "Bearer "+*b.token.Load())
 	return b.next.RoundTrip(request)
 }

@@ -11,20 +11,27 @@ import (
 
 const joinPrefix = "bobbin1."
 
-// JoinToken packs an agent's configuration into one word.
-func (c Config) JoinToken() string {
-	text, _ := json.Marshal(c) // strings cannot fail
+// Invitation is all that a new node needs. Since it holds the CA, the node trusts no other manager.
+type Invitation struct {
+	Config
+	// Cluster tells one manager's state from another's, whatever its address and certificate.
+	Cluster string `json:"cluster"`
+}
+
+// JoinToken packs an invitation into one word.
+func (i Invitation) JoinToken() string {
+	text, _ := json.Marshal(i) // strings cannot fail
 	return joinPrefix + base64.RawURLEncoding.EncodeToString(text)
 }
 
-// ParseJoinToken is the inverse of JoinToken.
-func ParseJoinToken(token string) (config Config, err error) {
-	encoded, ok := strings.CutPrefix(strings.TrimSpace(token), joinPrefix)
+// ParseJoinToken is the inverse of JoinToken. It overlooks the line breaks that a mail or a terminal adds.
+func ParseJoinToken(token string) (i Invitation, err error) {
+	encoded, ok := strings.CutPrefix(strings.Join(strings.Fields(token), ""), joinPrefix)
 	text, err := base64.RawURLEncoding.DecodeString(encoded)
-	if !ok || err != nil || json.Unmarshal(text, &config) != nil {
-		return config, errors.New("that is not a whole join token: copy the file join-token from the manager's directory")
+	if !ok || err != nil || json.Unmarshal(text, &i) != nil || i.Cluster == "" {
+		return i, errors.New("that is not a whole join token: get one with `bobbin node token`")
 	}
-	return config, nil
+	return i, nil
 }
 
 // Refused reports whether the server itself turned a call down, so that repeating it would not help.

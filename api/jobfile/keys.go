@@ -21,7 +21,7 @@ type (
 
 var (
 	priorities = choice(v1.JobSpec_VERY_LOW, v1.JobSpec_LOW, v1.JobSpec_NORMAL, v1.JobSpec_HIGH, v1.JobSpec_VERY_HIGH)
-	networks   = choice(v1.StageSpec_NONE, v1.StageSpec_HOST)
+	networks   = choice(v1.StageSpec_NONE, v1.StageSpec_BRIDGE, v1.StageSpec_HOST)
 )
 
 func resourceKeys() []key[resource] {
@@ -66,6 +66,34 @@ func publishValue() value[*v1.Publish] {
 	}), func(to string) (*v1.Publish, error) { return &v1.Publish{To: to}, nil })
 }
 
+func secretsValue() value[map[string]string] {
+	names := orScalar(list(word), func(name string) ([]string, error) { return []string{name}, nil })
+	return value[map[string]string]{
+		schema{"anyOf": []schema{names.schema, table.schema}},
+		func(r *reader, node *yaml.Node, at field) (map[string]string, error) {
+			if node.Kind == yaml.MappingNode {
+				return table.read(r, node, at)
+			}
+			listed, err := names.read(r, node, at)
+			secrets := map[string]string{}
+			for _, name := range listed {
+				secrets[name] = name
+			}
+			return secrets, err
+		},
+	}
+}
+
+// orZero lets a stage turn off a count that it would inherit.
+func orZero(positive value[int32]) value[int32] {
+	return value[int32]{schema{"type": "integer", "minimum": 0}, func(r *reader, node *yaml.Node, at field) (int32, error) {
+		if node.Kind == yaml.ScalarNode && node.Value == "0" {
+			return 0, nil
+		}
+		return positive.read(r, node, at)
+	}}
+}
+
 func commandKey() key[stage] {
 	arguments := list(text)
 	return key[stage]{
@@ -93,7 +121,13 @@ func containerKeys() []key[stage] {
 		set("env", table, func(s *stage) *map[string]string { return &s.Env }, "Environment variables."),
 		set("workdir", word, func(s *stage) *string { return &s.Workdir }, "The working directory. /task by default."),
 		set("network", networks, func(s *stage) *v1.StageSpec_Network { return &s.Network },
-			"No network (the default), or the node's own."),
+			"No network (the default), one that only reaches out, or the node's own, which needs a grant."),
+		set("secrets", secretsValue(), func(s *stage) *map[string]string { return &s.Secrets },
+			"Credentials of type secret, as variables: a list of their names, or VARIABLE: NAME."),
+		set("root", boolean, func(s *stage) *bool { return &s.Root }, "Run as root inside the container. Needs a grant."),
+		set("gpu", orZero(count), func(s *stage) *int32 { return &s.Gpu }, "GPUs for each task."),
+		set("disk", size, func(s *stage) *int64 { return &s.Disk }, "Scratch space for each task, with a unit. The node's default otherwise."),
+		set("node_labels", table, func(s *stage) *map[string]string { return &s.NodeLabels }, "Run only on nodes that have all these labels."),
 		set("cpu", cpus, func(s *stage) *float64 { return &s.Cpu }, "CPUs for each task. 1 by default; fractions are allowed."),
 		set("memory", size, func(s *stage) *int64 { return &s.Memory }, "Memory for each task, with a unit. 1GiB by default."),
 		set("attempts", count, func(s *stage) *int32 { return &s.Attempts }, "How often a task may fail before it is given up. 4 by default."),

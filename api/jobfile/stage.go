@@ -21,11 +21,15 @@ const (
 	// runc itself does not start in much less; Docker has the same floor.
 	minMemory = 6 << 20
 	maxMemory = 1 << 50
+	minDisk   = 16 << 20
+	maxGPUs   = 1024
+	// maxNames bounds the secrets, and the node labels, of a stage.
+	maxNames = 100
 )
 
 func normalizeStage(spec *v1.JobSpec, l located, trials *trialBudget) error {
 	for _, step := range []func(located) error{
-		normalizeName, checkSingle, normalizeTasks, checkCommand, normalizeNeeds, normalizePolicy, checkGang,
+		normalizeName, checkSingle, normalizeTasks, checkCommand, checkSecrets, normalizeNeeds, normalizePolicy, checkGang,
 	} {
 		if err := step(l); err != nil {
 			return err
@@ -155,6 +159,25 @@ func checkCommand(l located) error {
 	return nil
 }
 
+func checkSecrets(l located) error {
+	secrets := l.stage.GetSecrets()
+	if len(secrets) > maxNames {
+		return l.at.key("secrets").errorf("a stage may have %d secrets", maxNames)
+	}
+	for _, variable := range slices.Sorted(maps.Keys(secrets)) {
+		_, inEnv := l.stage.GetEnv()[variable]
+		switch at := l.at.key("secrets"); {
+		case variable == "" || len(variable) > MaxName || !isName(variable, "_") || strings.HasPrefix(variable, "BOBBIN_"):
+			return at.errorf("%.60q cannot be the name of a variable: name one, as in secrets: {API_KEY: %.60[1]s}", variable)
+		case inEnv:
+			return at.errorf("%s is both in env and in secrets: drop one", variable)
+		case secrets[variable] == "":
+			return at.errorf("secret %s needs the name of a credential", variable)
+		}
+	}
+	return nil
+}
+
 func normalizeNeeds(l located) error {
 	s := l.stage
 	s.Cpu, s.Memory = cmp.Or(s.GetCpu(), DefaultCPU), cmp.Or(s.GetMemory(), DefaultMemory)
@@ -165,9 +188,15 @@ func normalizeNeeds(l located) error {
 		return l.at.key("memory").errorf("memory must be from %s to %s, not %s",
 			units.FormatBytes(minMemory), units.FormatBytes(maxMemory), units.FormatBytes(s.GetMemory()))
 	case v1.StageSpec_Network_name[int32(s.GetNetwork())] == "":
-		return l.at.key("network").errorf("network must be none or host")
+		return l.at.key("network").errorf("network must be none, bridge or host")
+	case s.GetDisk() != 0 && (s.GetDisk() < minDisk || s.GetDisk() > maxMemory):
+		return l.at.key("disk").errorf("disk must be from %s to %s", units.FormatBytes(minDisk), units.FormatBytes(maxMemory))
+	case s.GetGpu() < 0 || s.GetGpu() > maxGPUs:
+		return l.at.key("gpu").errorf("gpu must be from 0 to %d", maxGPUs)
+	case len(s.GetNodeLabels()) > maxNames:
+		return l.at.key("node_labels").errorf("a stage may ask for %d labels", maxNames)
 	case s.GetLocalizeOnly():
-		s.Cpu, s.Memory = 0, 0
+		s.Cpu, s.Memory, s.Gpu, s.Disk = 0, 0, 0, 0
 	}
 	return nil
 }

@@ -17,6 +17,8 @@ import (
 type Secret struct {
 	// Username and Password are for git and registries. A lone token is the Password.
 	Username, Password string
+	// Text is the value of a secret for tasks.
+	Text string
 	// Header is what an HTTP credential adds to a request.
 	Header http.Header
 	// The rest is for S3. Without an AccessKey, requests are anonymous.
@@ -48,6 +50,9 @@ func ParseCredential(c *v1.Credential) (Secret, error) {
 	if len(c.GetValue()) > maxCredential {
 		return Secret{}, fmt.Errorf("the credential is longer than the limit of %d bytes", maxCredential)
 	}
+	if c.GetType() == v1.Credential_SECRET {
+		return parseText(c.GetValue())
+	}
 	var lines []string
 	for line := range strings.Lines(strings.TrimPrefix(c.GetValue(), "\uFEFF")) {
 		if line = strings.TrimSpace(line); line != "" {
@@ -68,8 +73,23 @@ func ParseCredential(c *v1.Credential) (Secret, error) {
 	case v1.Credential_S3:
 		return parseS3Credential(lines)
 	default:
-		return Secret{}, errors.New("the credential's type must be s3, http, git or registry")
+		return Secret{}, errors.New("the credential's type must be s3, http, git, registry or secret")
 	}
+}
+
+// parseText drops the line end that echo or an editor adds to one line. Several lines stay as they are.
+func parseText(value string) (Secret, error) {
+	value = strings.TrimPrefix(value, "\uFEFF")
+	if line := strings.TrimRight(value, "\r\n"); !strings.Contains(line, "\n") {
+		value = line
+	}
+	switch {
+	case value == "":
+		return Secret{}, errors.New("the secret is empty: give its value on standard input")
+	case strings.ContainsRune(value, 0):
+		return Secret{}, errors.New("a variable cannot hold a NUL byte: give the secret as UTF-8 text, or in base64")
+	}
+	return Secret{Text: value}, nil
 }
 
 func parseLogin(lines []string) (Secret, error) {

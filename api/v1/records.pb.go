@@ -463,10 +463,13 @@ func (x *NodeRecord) GetDrainDeadline() *timestamppb.Timestamp {
 }
 
 type IdentityRecord struct {
-	state         protoimpl.MessageState  `protogen:"open.v1"`
-	Node          string                  `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	Instance      string                  `protobuf:"bytes,2,opt,name=instance,proto3" json:"instance,omitempty"`
-	Tokens        []*IdentityRecord_Token `protobuf:"bytes,3,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Node     string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Instance string                 `protobuf:"bytes,2,opt,name=instance,proto3" json:"instance,omitempty"`
+	// Random at each join, and part of the node's tokens. Empty once the node was removed.
+	Generation string `protobuf:"bytes,3,opt,name=generation,proto3" json:"generation,omitempty"`
+	// Join tokens from before this do not bring the node back.
+	Removed       *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -515,9 +518,16 @@ func (x *IdentityRecord) GetInstance() string {
 	return ""
 }
 
-func (x *IdentityRecord) GetTokens() []*IdentityRecord_Token {
+func (x *IdentityRecord) GetGeneration() string {
 	if x != nil {
-		return x.Tokens
+		return x.Generation
+	}
+	return ""
+}
+
+func (x *IdentityRecord) GetRemoved() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Removed
 	}
 	return nil
 }
@@ -638,59 +648,6 @@ func (x *CredentialRecord) GetSealed() []byte {
 	return nil
 }
 
-// The token that the node uses, and the one that it was given last, if it has not used that yet.
-type IdentityRecord_Token struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sha256        []byte                 `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
-	Expires       *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expires,proto3" json:"expires,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *IdentityRecord_Token) Reset() {
-	*x = IdentityRecord_Token{}
-	mi := &file_api_v1_records_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *IdentityRecord_Token) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*IdentityRecord_Token) ProtoMessage() {}
-
-func (x *IdentityRecord_Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_records_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use IdentityRecord_Token.ProtoReflect.Descriptor instead.
-func (*IdentityRecord_Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_records_proto_rawDescGZIP(), []int{6, 0}
-}
-
-func (x *IdentityRecord_Token) GetSha256() []byte {
-	if x != nil {
-		return x.Sha256
-	}
-	return nil
-}
-
-func (x *IdentityRecord_Token) GetExpires() *timestamppb.Timestamp {
-	if x != nil {
-		return x.Expires
-	}
-	return nil
-}
-
 var File_api_v1_records_proto protoreflect.FileDescriptor
 
 const file_api_v1_records_proto_rawDesc = "" +
@@ -730,14 +687,14 @@ const file_api_v1_records_proto_rawDesc = "" +
 	"NodeRecord\x12&\n" +
 	"\x05hello\x18\x01 \x01(\v2\x10.bobbin.v1.HelloR\x05hello\x12\x12\n" +
 	"\x04lost\x18\x02 \x01(\bR\x04lost\x12A\n" +
-	"\x0edrain_deadline\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\rdrainDeadline\"\xd0\x01\n" +
+	"\x0edrain_deadline\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\rdrainDeadline\"\x96\x01\n" +
 	"\x0eIdentityRecord\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
-	"\binstance\x18\x02 \x01(\tR\binstance\x127\n" +
-	"\x06tokens\x18\x03 \x03(\v2\x1f.bobbin.v1.IdentityRecord.TokenR\x06tokens\x1aU\n" +
-	"\x05Token\x12\x16\n" +
-	"\x06sha256\x18\x01 \x01(\fR\x06sha256\x124\n" +
-	"\aexpires\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"n\n" +
+	"\binstance\x18\x02 \x01(\tR\binstance\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x03 \x01(\tR\n" +
+	"generation\x124\n" +
+	"\aremoved\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\aremoved\"n\n" +
 	"\n" +
 	"UserRecord\x12#\n" +
 	"\x04user\x18\x01 \x01(\v2\x0f.bobbin.v1.UserR\x04user\x12!\n" +
@@ -761,7 +718,7 @@ func file_api_v1_records_proto_rawDescGZIP() []byte {
 	return file_api_v1_records_proto_rawDescData
 }
 
-var file_api_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_api_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_api_v1_records_proto_goTypes = []any{
 	(*ContainerRecord)(nil),       // 0: bobbin.v1.ContainerRecord
 	(*ApplicationRecord)(nil),     // 1: bobbin.v1.ApplicationRecord
@@ -772,39 +729,37 @@ var file_api_v1_records_proto_goTypes = []any{
 	(*IdentityRecord)(nil),        // 6: bobbin.v1.IdentityRecord
 	(*UserRecord)(nil),            // 7: bobbin.v1.UserRecord
 	(*CredentialRecord)(nil),      // 8: bobbin.v1.CredentialRecord
-	(*IdentityRecord_Token)(nil),  // 9: bobbin.v1.IdentityRecord.Token
-	(*Assignment)(nil),            // 10: bobbin.v1.Assignment
-	(*ResourceStatus)(nil),        // 11: bobbin.v1.ResourceStatus
-	(*Job)(nil),                   // 12: bobbin.v1.Job
-	(*User)(nil),                  // 13: bobbin.v1.User
-	(*Credential)(nil),            // 14: bobbin.v1.Credential
-	(Job_State)(0),                // 15: bobbin.v1.Job.State
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
-	(*Attempt)(nil),               // 17: bobbin.v1.Attempt
-	(*Pin)(nil),                   // 18: bobbin.v1.Pin
-	(*Hello)(nil),                 // 19: bobbin.v1.Hello
+	(*Assignment)(nil),            // 9: bobbin.v1.Assignment
+	(*ResourceStatus)(nil),        // 10: bobbin.v1.ResourceStatus
+	(*Job)(nil),                   // 11: bobbin.v1.Job
+	(*User)(nil),                  // 12: bobbin.v1.User
+	(*Credential)(nil),            // 13: bobbin.v1.Credential
+	(Job_State)(0),                // 14: bobbin.v1.Job.State
+	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
+	(*Attempt)(nil),               // 16: bobbin.v1.Attempt
+	(*Pin)(nil),                   // 17: bobbin.v1.Pin
+	(*Hello)(nil),                 // 18: bobbin.v1.Hello
 }
 var file_api_v1_records_proto_depIdxs = []int32{
-	10, // 0: bobbin.v1.ContainerRecord.assignment:type_name -> bobbin.v1.Assignment
-	11, // 1: bobbin.v1.ContainerRecord.resources:type_name -> bobbin.v1.ResourceStatus
-	12, // 2: bobbin.v1.JobRecord.job:type_name -> bobbin.v1.Job
-	13, // 3: bobbin.v1.JobRecord.user:type_name -> bobbin.v1.User
-	14, // 4: bobbin.v1.JobRecord.credentials:type_name -> bobbin.v1.Credential
-	15, // 5: bobbin.v1.JobRecord.verdict:type_name -> bobbin.v1.Job.State
-	16, // 6: bobbin.v1.JobRecord.since:type_name -> google.protobuf.Timestamp
-	17, // 7: bobbin.v1.AttemptRecord.attempt:type_name -> bobbin.v1.Attempt
-	18, // 8: bobbin.v1.PinRecord.pin:type_name -> bobbin.v1.Pin
-	19, // 9: bobbin.v1.NodeRecord.hello:type_name -> bobbin.v1.Hello
-	16, // 10: bobbin.v1.NodeRecord.drain_deadline:type_name -> google.protobuf.Timestamp
-	9,  // 11: bobbin.v1.IdentityRecord.tokens:type_name -> bobbin.v1.IdentityRecord.Token
-	13, // 12: bobbin.v1.UserRecord.user:type_name -> bobbin.v1.User
-	14, // 13: bobbin.v1.CredentialRecord.credential:type_name -> bobbin.v1.Credential
-	16, // 14: bobbin.v1.IdentityRecord.Token.expires:type_name -> google.protobuf.Timestamp
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	9,  // 0: bobbin.v1.ContainerRecord.assignment:type_name -> bobbin.v1.Assignment
+	10, // 1: bobbin.v1.ContainerRecord.resources:type_name -> bobbin.v1.ResourceStatus
+	11, // 2: bobbin.v1.JobRecord.job:type_name -> bobbin.v1.Job
+	12, // 3: bobbin.v1.JobRecord.user:type_name -> bobbin.v1.User
+	13, // 4: bobbin.v1.JobRecord.credentials:type_name -> bobbin.v1.Credential
+	14, // 5: bobbin.v1.JobRecord.verdict:type_name -> bobbin.v1.Job.State
+	15, // 6: bobbin.v1.JobRecord.since:type_name -> google.protobuf.Timestamp
+	16, // 7: bobbin.v1.AttemptRecord.attempt:type_name -> bobbin.v1.Attempt
+	17, // 8: bobbin.v1.PinRecord.pin:type_name -> bobbin.v1.Pin
+	18, // 9: bobbin.v1.NodeRecord.hello:type_name -> bobbin.v1.Hello
+	15, // 10: bobbin.v1.NodeRecord.drain_deadline:type_name -> google.protobuf.Timestamp
+	15, // 11: bobbin.v1.IdentityRecord.removed:type_name -> google.protobuf.Timestamp
+	12, // 12: bobbin.v1.UserRecord.user:type_name -> bobbin.v1.User
+	13, // 13: bobbin.v1.CredentialRecord.credential:type_name -> bobbin.v1.Credential
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_records_proto_init() }
@@ -821,7 +776,7 @@ func file_api_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_records_proto_rawDesc), len(file_api_v1_records_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -42,7 +42,7 @@ func (a *app) credentialCommand() *cobra.Command {
 			return err
 		}),
 	}
-	return group("credential", "Keep the credentials with which nodes fetch your sources", "  bobbin credential ls",
+	return group("credential", "Keep the credentials with which nodes fetch your sources, and your tasks' secrets", "  bobbin credential ls",
 		a.setCredentialCommand(), list, remove)
 }
 
@@ -62,7 +62,7 @@ func (a *app) setCredentialCommand() *cobra.Command {
 		RunE: a.online(func(ctx context.Context, args []string) (err error) {
 			c := &v1.Credential{Name: args[0], Prefix: prefix, Type: v1.Credential_Type(v1.Credential_Type_value[strings.ToUpper(kind)])}
 			if c.GetType() == v1.Credential_TYPE_UNSPECIFIED {
-				return usagef("--type must be s3, http, git or registry")
+				return usagef("--type must be s3, http, git, registry or secret")
 			}
 			if c.Value, err = a.readSecret(ctx, c.GetType()); err != nil {
 				return err
@@ -77,7 +77,7 @@ func (a *app) setCredentialCommand() *cobra.Command {
 			return err
 		}),
 	}
-	cmd.Flags().StringVar(&kind, "type", "", "the `TYPE`: s3, http, git or registry")
+	cmd.Flags().StringVar(&kind, "type", "", "the `TYPE`: s3, http, git or registry for sources, or secret for tasks")
 	cmd.Flags().StringVar(&prefix, "for", "", "sources under this `PREFIX` use it without naming it, and no others may")
 	return cmd
 }

@@ -97,17 +97,20 @@ func rootCause(err error) error {
 // outcome is the error, if any, with which a finished job ends the program. shown says that the
 // user has seen the tasks' output.
 func outcome(job *v1.Job, shown bool) error {
-	code := int(job.GetExitCode())
+	code, hint := int(job.GetExitCode()), ""
+	if job.GetHint() != "" {
+		hint = "; " + job.GetHint()
+	}
 	switch cause := job.GetFailure(); {
 	case job.GetOutcome() == v1.Job_SUCCEEDED:
 		return nil
 	case shown && cause.GetReason() == v1.Failure_EXIT_CODE && job.GetCounters().GetTasks() == 1:
-		return &exitError{code: code}
+		return &exitError{code, job.GetHint()}
 	case job.GetOutcome() == v1.Job_CANCELLED:
 		return exitf(code, "%s was cancelled", job.GetId())
 	case shown || job.GetFailedAttempt() == "":
-		return exitf(code, "%s failed: %s", job.GetId(), cause.GetMessage())
+		return exitf(code, "%s failed: %s%s", job.GetId(), cause.GetMessage(), hint)
 	default:
-		return exitf(code, "%s failed: %s (see `bobbin status %[1]s`)", job.GetId(), cause.GetMessage())
+		return exitf(code, "%s failed: %s (see `bobbin status %[1]s`)%[3]s", job.GetId(), cause.GetMessage(), hint)
 	}
 }

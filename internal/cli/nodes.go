@@ -3,6 +3,9 @@ package cli
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -21,18 +24,27 @@ func (a *app) nodesCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			t := newTable("NODE", "STATE", "CPUS", "MEMORY", "CONTAINERS", "RACK", "LAST SEEN", "PROBLEM")
+			t := newTable("NODE", "STATE", "CPUS", "MEMORY", "GPUS", "CONTAINERS", "RACK", "LABELS", "LAST SEEN", "PROBLEM")
 			return printList(a, nodes, t, func(n *v1.Node) []any {
 				used, all := n.GetUsed(), n.GetCapacity()
 				return []any{
 					n.GetName(), n.GetState(),
 					fmt.Sprintf("%g/%g", float64(used.GetCpuMillis())/1000, float64(all.GetCpuMillis())/1000),
 					units.FormatBytes(used.GetMemory()) + "/" + units.FormatBytes(all.GetMemory()),
-					n.GetContainers(), n.GetRack(), ago(n.GetLastSeen()), n.GetProblem(),
+					fmt.Sprintf("%d/%d", used.GetGpus(), all.GetGpus()),
+					n.GetContainers(), n.GetRack(), formatLabels(n.GetLabels()), ago(n.GetLastSeen()), n.GetProblem(),
 				}
 			})
 		}),
 	})
+}
+
+func formatLabels(labels map[string]string) string {
+	var pairs []string
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		pairs = append(pairs, key+"="+labels[key])
+	}
+	return strings.Join(pairs, ",")
 }
 
 func (a *app) listNodes(ctx context.Context) ([]*v1.Node, error) {

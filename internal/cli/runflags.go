@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -63,7 +64,7 @@ type runOptions struct {
 	stage     v1.StageSpec
 	resources resourceOptions
 
-	env                         []string
+	env, secrets                []string
 	eachLine, network, priority string
 	key, out                    string
 	label, detach, dryRun       bool
@@ -81,7 +82,12 @@ func (o *runOptions) register(flags *pflag.FlagSet) {
 	flags.Var((*units.Bytes)(&s.Memory), "memory", "memory for each task, as a `SIZE` such as 512MiB")
 	flags.StringArrayVarP(&o.env, "env", "e", nil, "set a variable, as `K=V`, or pass on your own, as K (repeatable)")
 	flags.StringVar(&s.Workdir, "workdir", "", "the working `DIR` (default /task)")
-	flags.StringVar(&o.network, "network", "none", "the tasks' `NETWORK`: none or host")
+	flags.StringVar(&o.network, "network", "none", "the tasks' `NETWORK`: none, bridge (outbound only) or host")
+	flags.Int32Var(&s.Gpu, "gpu", 0, "give each task `N` GPUs")
+	flags.Var((*units.Bytes)(&s.Disk), "disk", "scratch space for each task, as a `SIZE` (default: the node's)")
+	flags.StringArrayVar(&o.secrets, "secret", nil, "set a variable from a credential of type secret, as `NAME` or VARIABLE=NAME (repeatable)")
+	flags.StringToStringVar(&s.NodeLabels, "node-label", nil, "run only on nodes with this label, as `K=V` (repeatable)")
+	flags.BoolVar(&s.Root, "root", false, "run as root inside the container")
 	flags.Int32Var(&s.Attempts, "attempts", 1, "give a task up after `N` failures")
 	flags.BoolVar(&s.KeepGoing, "keep-going", false, "run every task before failing")
 	flags.Func("timeout", "fail the job after `TIME`, such as 90s or 2h", setDuration(&o.job.Timeout))
@@ -106,7 +112,7 @@ func setDuration(to **durationpb.Duration) func(string) error {
 
 func (o *runOptions) check(flags *pflag.FlagSet, command []string) error {
 	// In a spec, zero stands for the default, which is not what someone who types 0 means.
-	for _, name := range []string{"tasks", "parallel", "cpu", "memory", "attempts"} {
+	for _, name := range []string{"tasks", "parallel", "cpu", "memory", "disk", "attempts"} {
 		if flag := flags.Lookup(name); flag.Changed && flag.Value.String() == "0" {
 			return usagef("--%s must be more than 0", name)
 		}
@@ -146,6 +152,11 @@ func (o *runOptions) spec(ctx context.Context, stdin io.Reader, flags *pflag.Fla
 	}
 	if stage.Env, err = parseEnv(o.env); err != nil {
 		return nil, err
+	}
+	stage.Secrets = map[string]string{}
+	for _, typed := range o.secrets {
+		variable, name, _ := strings.Cut(typed, "=")
+		stage.Secrets[variable] = cmp.Or(name, variable)
 	}
 	if o.eachLine != "" {
 		stage.Tasks = 0

@@ -120,6 +120,7 @@ func summary(job *v1.Job) *table {
 	t.field("Name", job.GetName())
 	t.field("State", state)
 	t.field("Failure", job.GetFailure().GetMessage())
+	t.field("Hint", job.GetHint())
 	t.field("Waiting", job.GetWaiting())
 	t.field("User", fmt.Sprintf("%s, in pool %s, at %s priority", job.GetUser(), job.GetPool(), lower(job.GetPriority())))
 	t.field("Submitted", clockTime(job.GetSubmitted()))

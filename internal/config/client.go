@@ -31,6 +31,18 @@ func ClientPath() (string, error) {
 			return DevClientPath(home), nil
 		}
 	}
+	return personalPath()
+}
+
+// LoginPath returns the file that `bobbin login` writes, which is never that of `bobbin dev`.
+func LoginPath() (string, error) {
+	if path := os.Getenv("BOBBIN_CONFIG"); path != "" {
+		return path, nil
+	}
+	return personalPath()
+}
+
+func personalPath() (string, error) {
 	dir, err := os.UserConfigDir()
 	if err != nil {
 		return "", fmt.Errorf("%w: set BOBBIN_CONFIG to your client.yaml", err)
@@ -47,18 +59,23 @@ func LoadClient() (client.Config, error) {
 	config, err := ReadClient(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%w in %s: start one with `sudo bobbin dev`, "+
-			"or set BOBBIN_CONFIG to your client.yaml", ErrNoCluster, path)
+			"or run `bobbin login FILE` with the file from your administrator", ErrNoCluster, path)
 	}
 	return config, err
 }
 
 // ReadClient reads a client's configuration.
 func ReadClient(path string) (client.Config, error) {
-	var config client.Config
 	text, err := os.ReadFile(path)
 	if err != nil {
-		return config, err
+		return client.Config{}, err
 	}
+	return ParseClient(path, text)
+}
+
+// ParseClient reads a client's configuration from the text of the file at path.
+func ParseClient(path string, text []byte) (client.Config, error) {
+	var config client.Config
 	// The parser's message may quote the file, and with it the token.
 	if yaml.Load(text, &config, yaml.WithKnownFields()) != nil {
 		return config, fmt.Errorf("%s is not a client configuration, which is YAML with the keys address, token and ca", path)

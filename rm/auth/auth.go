@@ -5,13 +5,16 @@
 package auth
 
 import (
+	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
+	"time"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/internal/atomicfile"
@@ -26,6 +29,8 @@ const (
 	User Role = 1 << iota
 	Admin
 	Node
+	// Joiner holds a join token.
+	Joiner
 	// Worker fetches a job's resources.
 	Worker
 	// Driver controls one open job.
@@ -36,36 +41,83 @@ const (
 type Caller struct {
 	Role Role
 	// User is nil for a node. For a job's token, the server fills it in.
-	User *v1.User
-	Job  string
+	User      *v1.User
+	Job, Node string
+	// Valid ends when the token is revoked.
+	Valid context.Context
+	// invited is when a join token was made.
+	invited time.Time
 }
 
-// Registry holds the users and their credentials.
+func (c Caller) String() string {
+	switch c.Role {
+	case User, Admin:
+		return "user " + c.User.Name
+	case Node:
+		return "node " + c.Node
+	case Joiner:
+		return "a join token"
+	case Worker:
+		return "a worker of " + c.Job
+	case Driver:
+		return "the driver of " + c.Job
+	}
+	return "nobody"
+}
+
+// Config is where a registry keeps its secret, and its policy.
+type Config struct {
+	SecretPath string
+	FirstUID   uint32
+	// IdentityLifetime is how long a node may be away without having to join again.
+	IdentityLifetime time.Duration
+}
+
+// Registry holds the users, their credentials, and the nodes' identities.
 type Registry struct {
-	store    *store.Store
-	secret   []byte
-	firstUID uint32
+	Config
+	store  *store.Store
+	secret []byte
 
 	mutex   sync.RWMutex
-	users   map[string]*v1.UserRecord
-	byToken map[string]*v1.UserRecord
+	users   map[string]*account
+	byToken map[string]*account
+	nodes   map[string]*identity
 }
 
-// Open loads the users, and the secret, which it makes the first time.
-func Open(records *store.Store, secretPath string, firstUID uint32) (*Registry, error) {
-	secret, err := atomicfile.ReadOrCreate(secretPath, func() ([]byte, error) { return []byte(rand.Text() + rand.Text()), nil })
+// validity ends the calls of a token that is revoked.
+type validity struct {
+	valid  context.Context
+	revoke context.CancelFunc
+}
+
+func newValidity() validity {
+	valid, revoke := context.WithCancel(context.Background())
+	return validity{valid, revoke}
+}
+
+// Open loads a registry. It makes the secret the first time.
+func Open(records *store.Store, config Config) (*Registry, error) {
+	secret, err := atomicfile.ReadOrCreate(config.SecretPath, func() ([]byte, error) { return []byte(rand.Text() + rand.Text()), nil })
 	if err != nil {
 		return nil, err
 	}
 	if len(secret) < sha256.Size {
-		return nil, fmt.Errorf("%s is damaged: restore it from a backup", secretPath)
+		return nil, fmt.Errorf("%s is damaged: restore it from a backup", config.SecretPath)
 	}
-	users, err := store.All[v1.UserRecord](records, userPrefix)
-	r := &Registry{store: records, secret: secret, firstUID: firstUID, users: map[string]*v1.UserRecord{}, byToken: map[string]*v1.UserRecord{}}
+	r := &Registry{
+		Config: config, store: records, secret: secret,
+		users: map[string]*account{}, byToken: map[string]*account{}, nodes: map[string]*identity{},
+	}
+	users, usersErr := store.All[v1.UserRecord](records, userPrefix)
 	for _, user := range users {
 		r.index(user)
 	}
-	return r, err
+	nodes, nodesErr := store.All[v1.IdentityRecord](records, identityPrefix)
+	for _, node := range nodes {
+		r.nodes[node.Node] = &identity{node, newValidity()}
+	}
+	return r, errors.Join(usersErr, nodesErr)
 }
 
 func (r *Registry) derive(purpose string) []byte {
@@ -74,12 +126,12 @@ func (r *Registry) derive(purpose string) []byte {
 	return mac.Sum(nil)
 }
 
+// Cluster names this manager's state. It is no secret.
+func (r *Registry) Cluster() string { return hex.EncodeToString(r.derive("cluster")[:8]) }
+
 func (r *Registry) sign(claim string) string {
 	return claim + "." + hex.EncodeToString(r.derive("token "+claim))
 }
-
-// NodeToken lets agents in.
-func (r *Registry) NodeToken() string { return r.sign("node") }
 
 // JobToken is the token of a job's workers, or of its driver.
 func (r *Registry) JobToken(job string, driver bool) string {
@@ -89,24 +141,28 @@ func (r *Registry) JobToken(job string, driver bool) string {
 	return r.sign("worker." + job)
 }
 
-var signedRoles = map[string]Role{"node": Node, "worker": Worker, "driver": Driver}
+// ErrUnknown is the answer to a token that was never good, or was revoked.
+var ErrUnknown = errors.New("the manager does not know this token")
 
-// Identify returns who a token stands for.
-func (r *Registry) Identify(token string) (Caller, bool) {
-	if dot := strings.LastIndexByte(token, '.'); dot >= 0 {
-		role, job, _ := strings.Cut(token[:dot], ".")
-		return Caller{Role: signedRoles[role], Job: job}, hmac.Equal([]byte(token), []byte(r.sign(token[:dot])))
-	}
+// Identify returns who a token stands for. Its errors may be shown to the caller.
+func (r *Registry) Identify(now time.Time, token string) (Caller, error) {
 	r.mutex.RLock()
 	defer r.mutex.RUnlock()
-	record := r.byToken[string(hash(token))]
-	if record.GetUser().GetAdmin() {
-		return Caller{Role: Admin, User: record.User}, true
+	dot := strings.LastIndexByte(token, '.')
+	if dot < 0 {
+		return r.identifyUser(token)
 	}
-	return Caller{Role: User, User: record.GetUser()}, record != nil
-}
-
-func hash(token string) []byte {
-	sum := sha256.Sum256([]byte(token))
-	return sum[:]
+	if !hmac.Equal([]byte(token), []byte(r.sign(token[:dot]))) {
+		return Caller{}, ErrUnknown
+	}
+	switch kind, claim, _ := strings.Cut(token[:dot], "."); kind {
+	case "worker":
+		return Caller{Role: Worker, Job: claim, Valid: context.Background()}, nil
+	case "driver":
+		return Caller{Role: Driver, Job: claim, Valid: context.Background()}, nil
+	case "join":
+		return identifyJoiner(now, claim)
+	default:
+		return r.identifyNode(now, claim)
+	}
 }

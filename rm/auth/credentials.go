@@ -42,6 +42,8 @@ func checkCredential(c *v1.Credential) error {
 		return refusal.Invalidf("%q cannot be a credential's name: use up to 64 letters, digits, dots, dashes and underscores", c.GetName())
 	case len(c.Value) > maxValue || len(c.Prefix) > maxPrefix:
 		return refusal.Invalidf("a credential's value may have %d KiB, and its prefix %d KiB", maxValue>>10, maxPrefix>>10)
+	case c.Type == v1.Credential_SECRET && c.Prefix != "":
+		return refusal.Invalidf("a secret is for tasks, not for sources: leave --for out")
 	case c.Type == v1.Credential_REGISTRY && c.Prefix == "":
 		return refusal.Invalidf("images find their credential by its prefix: add --for HOST[/PATH]")
 	case c.Type != v1.Credential_REGISTRY && c.Prefix != "" && (!source.Under(c.Prefix, c.Prefix) || strings.ContainsAny(c.Prefix, "?@")):
@@ -103,20 +105,37 @@ func (r *Registry) RemoveCredential(user, name string) error {
 	return r.store.Commit([]statemachine.Record{{Key: credentialPrefix(user) + name}})
 }
 
-// CheckCredential says why a user could not name a credential.
-func (r *Registry) CheckCredential(user, name string) error {
-	_, err := r.credential(user, name)
-	return err
+// CheckCredential says why a user could not name a credential, as a secret or for a source.
+func (r *Registry) CheckCredential(user, name string, asSecret bool) error {
+	record, err := r.credential(user, name)
+	if err != nil {
+		return err
+	}
+	return checkUse(record.Credential, asSecret)
 }
 
-// Reveal returns a credential with its value, if it may be sent to a source.
+// checkUse keeps the credentials for sources out of tasks, where they could be read back.
+func checkUse(c *v1.Credential, asSecret bool) error {
+	switch isSecret := c.Type == v1.Credential_SECRET; {
+	case asSecret && !isSecret:
+		return refusal.Invalidf("credential %q is for sources: tasks get only those set with --type secret", c.Name)
+	case isSecret && !asSecret:
+		return refusal.Invalidf("credential %q is a secret for tasks: sources need one of type s3, http, git or registry", c.Name)
+	}
+	return nil
+}
+
+// Reveal returns a credential with its value, if it may be sent to a source or, without one, to a task.
 func (r *Registry) Reveal(user, name, rawSource string) (*v1.Credential, error) {
 	record, err := r.credential(user, name)
 	if err != nil {
 		return nil, err
 	}
 	c := record.Credential
-	if parsed, err := source.Parse(rawSource); err != nil || source.CredentialType(parsed.Kind) != c.Type {
+	if err := checkUse(c, rawSource == ""); err != nil {
+		return nil, err
+	}
+	if parsed, err := source.Parse(rawSource); rawSource != "" && (err != nil || source.CredentialType(parsed.Kind) != c.Type) {
 		return nil, refusal.Invalidf("credential %q is of type %s, which does not suit %s", name, strings.ToLower(c.Type.String()), source.Redact(rawSource))
 	}
 	if c.Prefix != "" && !source.Under(rawSource, c.Prefix) {

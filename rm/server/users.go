@@ -4,10 +4,14 @@ import (
 	"context"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
-	"github.com/bobbin-run/bobbin/rm/auth"
+	"github.com/bobbin-run/bobbin/rm"
 )
 
-type userService struct{ auth *auth.Registry }
+type userService struct{ *manager }
+
+func (s userService) WhoAmI(ctx context.Context, _ *v1.WhoAmIRequest) (*v1.WhoAmIResponse, error) {
+	return &v1.WhoAmIResponse{User: callerOf(ctx).User}, nil
+}
 
 func (s userService) AddUser(_ context.Context, request *v1.AddUserRequest) (*v1.AddUserResponse, error) {
 	user, token, err := s.auth.AddUser(request.Name, request.Admin, request.Uid)
@@ -16,6 +20,24 @@ func (s userService) AddUser(_ context.Context, request *v1.AddUserRequest) (*v1
 
 func (s userService) ListUsers(context.Context, *v1.ListUsersRequest) (*v1.ListUsersResponse, error) {
 	return &v1.ListUsersResponse{Users: s.auth.Users()}, nil
+}
+
+func (s userService) ChangeGrants(_ context.Context, request *v1.ChangeGrantsRequest) (*v1.ChangeGrantsResponse, error) {
+	user, err := s.auth.ChangeGrants(request.Name, request.Grant, request.Revoke)
+	return &v1.ChangeGrantsResponse{User: user}, err
+}
+
+func (s userService) RevokeToken(_ context.Context, request *v1.RevokeTokenRequest) (*v1.RevokeTokenResponse, error) {
+	token, err := s.auth.RevokeToken(request.Name, request.Replace)
+	return &v1.RevokeTokenResponse{Token: token}, err
+}
+
+func (s userService) RemoveUser(ctx context.Context, request *v1.RemoveUserRequest) (*v1.RemoveUserResponse, error) {
+	if err := s.auth.RemoveUser(request.Name); err != nil {
+		return nil, err
+	}
+	_, err := s.ask(rm.CancelAll{User: request.Name, By: callerOf(ctx).User.Name})
+	return &v1.RemoveUserResponse{}, err
 }
 
 func (s userService) SetCredential(ctx context.Context, request *v1.SetCredentialRequest) (*v1.SetCredentialResponse, error) {

@@ -84,7 +84,6 @@ var (
 type AgentServiceClient interface {
 	// Trades a join token for an identity.
 	Join(context.Context, *v1.JoinRequest) (*v1.Identity, error)
-	// The old identity stays good until the new one is first used.
 	RenewIdentity(context.Context, *v1.RenewIdentityRequest) (*v1.Identity, error)
 	// The one stream of a node. It starts with Hello.
 	Connect(context.Context) (AgentServiceConnectClientStream, error)
@@ -176,7 +175,6 @@ func (s AgentServiceAnswerClientStream) Close() error {
 type AgentServiceHandler interface {
 	// Trades a join token for an identity.
 	Join(context.Context, *v1.JoinRequest) (*v1.Identity, error)
-	// The old identity stays good until the new one is first used.
 	RenewIdentity(context.Context, *v1.RenewIdentityRequest) (*v1.Identity, error)
 	// The one stream of a node. It starts with Hello.
 	Connect(context.Context, AgentServiceConnectServerStream) error

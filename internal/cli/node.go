@@ -1,0 +1,120 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bobbin-run/bobbin/api/units"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+func (a *app) nodeCommand() *cobra.Command {
+	resume := &cobra.Command{
+		Use:     "resume NAME",
+		Short:   "Let a drained node take work again",
+		Example: "  bobbin node resume node-2",
+		Args:    takes("NAME"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			_, err := a.client.Nodes.ResumeNode(ctx, &v1.ResumeNodeRequest{Name: args[0]})
+			return err
+		}),
+	}
+	return group("node", "Add, drain and remove nodes", "  bobbin node token",
+		a.joinTokenCommand(), a.drainCommand(), resume, a.removeNodeCommand(), a.dfCommand())
+}
+
+func (a *app) joinTokenCommand() *cobra.Command {
+	request := &v1.CreateJoinTokenRequest{}
+	cmd := &cobra.Command{
+		Use:     "token",
+		Short:   "Print a token with which agents can join",
+		Long:    "Print a token with which any number of agents can join until it expires. It names the manager and its CA.",
+		Example: "  bobbin node token --valid-for 10m",
+		Args:    takes(),
+		RunE: a.online(func(ctx context.Context, _ []string) error {
+			response, err := a.client.Nodes.CreateJoinToken(ctx, request)
+			if err != nil {
+				return err
+			}
+			a.console.say("until %s, a host can join with `sudo bobbin agent --join TOKEN`", clockTime(response.GetExpires()))
+			_, err = fmt.Fprintln(a.console.stdout, response.GetToken())
+			return err
+		}),
+	}
+	cmd.Flags().Func("valid-for", "the `TIME` until it expires (default 1h)", setDuration(&request.ValidFor))
+	return cmd
+}
+
+func (a *app) drainCommand() *cobra.Command {
+	request := &v1.DrainNodeRequest{}
+	cmd := &cobra.Command{
+		Use:   "drain NAME",
+		Short: "Stop giving a node work, and wait until nothing depends on it",
+		Long: "Stop giving a node work, and wait for its running tasks and for the outputs on it that are still needed.\n" +
+			"What is left at the deadline runs again elsewhere. The node goes on draining if this command is interrupted.",
+		Example: "  bobbin node drain node-2 --deadline 30m",
+		Args:    takes("NAME"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			request.Name = args[0]
+			if _, err := a.client.Nodes.DrainNode(ctx, request); err != nil {
+				return err
+			}
+			a.console.say("%s is drained; `bobbin node resume %[1]s` brings it back", args[0])
+			return nil
+		}),
+	}
+	cmd.Flags().Func("deadline", "the `TIME` to wait at most (default 1h)", setDuration(&request.Deadline))
+	return cmd
+}
+
+func (a *app) removeNodeCommand() *cobra.Command {
+	request := &v1.RemoveNodeRequest{}
+	cmd := &cobra.Command{
+		Use:     "remove NAME",
+		Aliases: []string{"rm"},
+		Short:   "Forget a node, and revoke its identity",
+		Example: "  bobbin node remove node-2",
+		Args:    takes("NAME"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			request.Name = args[0]
+			_, err := a.client.Nodes.RemoveNode(ctx, request)
+			return err
+		}),
+	}
+	cmd.Flags().BoolVar(&request.Force, "force", false, "also if it is running tasks, which then run again elsewhere")
+	return cmd
+}
+
+func (a *app) dfCommand() *cobra.Command {
+	return a.withFormat(&cobra.Command{
+		Use:     "df [NAME]",
+		Short:   "Show how full the nodes' caches and their disks are",
+		Example: "  bobbin node df",
+		Args:    cobra.MaximumNArgs(1),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			nodes, err := a.listNodes(ctx)
+			if err != nil {
+				return err
+			}
+			if len(args) > 0 {
+				if nodes = slices.DeleteFunc(nodes, func(n *v1.Node) bool { return n.GetName() != args[0] }); len(nodes) == 0 {
+					return usagef("there is no node %q: see `bobbin nodes`", args[0])
+				}
+			}
+			if a.json {
+				return printList(a, nodes, nil, nil)
+			}
+			t := newTable("NODE", "CACHE LIMIT", "DIRECTORY", "CACHED", "DISK FREE", "DISK SIZE", "PROBLEM")
+			for _, n := range nodes {
+				for _, dir := range n.GetSpace().GetDirs() {
+					t.row(n.GetName(), units.FormatBytes(n.GetSpace().GetLimit()), dir.GetPath(), units.FormatBytes(dir.GetUsed()),
+						units.FormatBytes(dir.GetDiskFree()), units.FormatBytes(dir.GetDiskTotal()), dir.GetProblem())
+				}
+			}
+			return t.print(a.console.stdout)
+		}),
+	})
+}

@@ -1,0 +1,106 @@
+package server
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	"github.com/bobbin-run/bobbin/internal/atomicfile"
+	"github.com/bobbin-run/bobbin/internal/config"
+	"github.com/bobbin-run/bobbin/internal/pki"
+	"github.com/bobbin-run/bobbin/rm/auth"
+)
+
+// Files that a manager writes for others.
+const (
+	AdminConfigFile = "client.yaml"
+	CAFile          = "ca.crt"
+)
+
+// TLSFiles are the operator's own certificate. Without CA, clients go by the system's.
+type TLSFiles struct {
+	Certificate, Key, CA string
+}
+
+// certify returns the manager's certificate, and how clients find and check it.
+func certify(c Config) (certificate tls.Certificate, where client.Config, err error) {
+	where.Address = c.Address
+	host, _, _ := net.SplitHostPort(c.Address)
+	if c.TLS != (TLSFiles{}) {
+		certificate, where.CA, err = c.TLS.load(host)
+		return certificate, where, err
+	}
+	ca, err := pki.SelfSigned(filepath.Join(c.Dir, "ca.key"), "Bobbin CA")
+	if err != nil {
+		return certificate, where, err
+	}
+	hostname, _ := os.Hostname()
+	where.CA = pki.PEM(ca)
+	certificate, err = pki.Issue(ca, append([]string{host, hostname, "localhost", "127.0.0.1", "::1"}, c.Hosts...))
+	return certificate, where, err
+}
+
+// load refuses a certificate that clients would refuse.
+func (f TLSFiles) load(host string) (certificate tls.Certificate, ca string, err error) {
+	if certificate, err = tls.LoadX509KeyPair(f.Certificate, f.Key); err != nil {
+		return certificate, "", fmt.Errorf("--tls-cert and --tls-key: %w", err)
+	}
+	options := x509.VerifyOptions{DNSName: host, Intermediates: x509.NewCertPool()}
+	for _, der := range certificate.Certificate[1:] {
+		if intermediate, err := x509.ParseCertificate(der); err == nil {
+			options.Intermediates.AddCert(intermediate)
+		}
+	}
+	if f.CA != "" {
+		if ca, options.Roots, err = readCertificates(f.CA); err != nil {
+			return certificate, "", fmt.Errorf("--tls-ca: %w", err)
+		}
+	}
+	if _, err := certificate.Leaf.Verify(options); err != nil {
+		return certificate, "", fmt.Errorf("clients would refuse %s: %w; check --advertise and --tls-ca", f.Certificate, err)
+	}
+	return certificate, ca, nil
+}
+
+// readCertificates leaves out any key in the file, since the text goes to every client.
+func readCertificates(path string) (string, *x509.CertPool, error) {
+	rest, err := os.ReadFile(path)
+	if err != nil {
+		return "", nil, err
+	}
+	var text []byte
+	for block, rest := pem.Decode(rest); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" {
+			text = append(text, pem.EncodeToMemory(block)...)
+		}
+	}
+	pool := x509.NewCertPool()
+	if !pool.AppendCertsFromPEM(text) {
+		return "", nil, fmt.Errorf("%s holds no PEM certificate", path)
+	}
+	return string(text), pool, nil
+}
+
+// introduce writes what the administrator needs to reach the manager.
+func introduce(dir string, where client.Config, users *auth.Registry) (err error) {
+	path := filepath.Join(dir, AdminConfigFile)
+	// Whoever can write this directory is the administrator, so a missing or revoked token is simply replaced.
+	old, _ := config.ReadClient(path)
+	where.Token = old.Token
+	if caller, _ := users.Identify(time.Now(), old.Token); caller.Role != auth.Admin {
+		if where.Token, err = users.ResetFirstAdmin(); err != nil {
+			return err
+		}
+	}
+	return errors.Join(
+		atomicfile.Write(filepath.Join(dir, CAFile), []byte(where.CA), 0o644),
+		atomicfile.Write(path, config.MarshalClient(where), 0o600),
+	)
+}
