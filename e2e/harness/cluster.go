@@ -1,0 +1,192 @@
+// Package harness drives real clusters for tests and benchmarks: it builds the programs, runs
+// `bobbin dev`, signals its daemons, and finds what they leave behind. It needs root and containerd.
+package harness
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// Patience bounds every wait. Only a failure takes this long, so it is generous to a loaded host.
+const Patience = 90 * time.Second
+
+// Programs returns the directory that BOBBIN_E2E_BIN names, or else builds the programs into dir.
+func Programs(dir string) (string, error) {
+	if built := os.Getenv("BOBBIN_E2E_BIN"); built != "" {
+		return filepath.Abs(built)
+	}
+	build := exec.Command("go", "build", "-o", dir+"/", "github.com/bobbin-run/bobbin/cmd/...")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if output, err := build.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("build the programs: %w\n%s", err, output)
+	}
+	return dir, nil
+}
+
+// Eventually repeats try until it succeeds, and returns its last error after Patience.
+func Eventually(try func() error) error {
+	deadline := time.Now().Add(Patience)
+	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
+		if err := try(); err == nil || time.Now().After(deadline) {
+			return err
+		}
+		time.Sleep(pause)
+	}
+}
+
+// Options describe a cluster.
+type Options struct {
+	// Bin holds the programs, and Dir is the cluster's absolute path, with no link in it.
+	Bin, Dir string
+	// Args are further flags of `bobbin dev`, and Env its variables, as K=V. It inherits only PATH.
+	Args, Env []string
+	// CacheDirs are the cache directories that Env gives the agents, if any, for the leak checks.
+	CacheDirs []string
+	// Command, if set, replaces the whole `bobbin dev --dir Dir …`. It must end by executing one.
+	Command []string
+}
+
+// Cluster is one run of `bobbin dev`.
+type Cluster struct {
+	Options
+	dev *exec.Cmd
+	// stderr and exit may be read once ended is closed.
+	stderr bytes.Buffer
+	exit   error
+	ended  chan struct{}
+}
+
+// Start returns when the cluster is ready. A directory may be started again after Stop.
+func Start(o Options) (*Cluster, error) {
+	argv := o.Command
+	if argv == nil {
+		argv = slices.Concat([]string{filepath.Join(o.Bin, "bobbin"), "dev", "--dir", o.Dir, "--listen", "127.0.0.1:0"}, o.Args)
+	}
+	c := &Cluster{Options: o, dev: exec.Command(argv[0], argv[1:]...), ended: make(chan struct{})}
+	c.dev.Env = append([]string{"PATH=" + os.Getenv("PATH") + c.mark()}, o.Env...)
+	c.dev.Stderr = &c.stderr
+	stdout, err := c.dev.StdoutPipe()
+	if err != nil {
+		return nil, err
+	}
+	if err := c.dev.Start(); err != nil {
+		return nil, err
+	}
+	// dev gives up by itself if the cluster does not start.
+	line, _ := bufio.NewReader(stdout).ReadString('\n')
+	go func() {
+		_, _ = io.Copy(io.Discard, stdout)
+		c.exit = c.dev.Wait()
+		close(c.ended)
+	}()
+	if !strings.HasPrefix(line, "ready") {
+		return nil, errors.Join(fmt.Errorf("bobbin dev printed %q, not that it is ready", line), c.Stop())
+	}
+	return c, nil
+}
+
+// mark ends the PATH of all the cluster's processes: it is the one variable that even workers inherit.
+func (c *Cluster) mark() string { return ":" + filepath.Join(c.Dir, "no-programs") }
+
+// Config is the path of the administrator's client configuration.
+func (c *Cluster) Config() string { return filepath.Join(c.Dir, "client.yaml") }
+
+// Command returns a `bobbin` command that acts as the administrator.
+func (c *Cluster) Command(ctx context.Context, args ...string) *exec.Cmd {
+	command := exec.CommandContext(ctx, filepath.Join(c.Bin, "bobbin"), args...)
+	command.Env = append(os.Environ(), "BOBBIN_CONFIG="+c.Config())
+	return command
+}
+
+// Run runs a `bobbin` command and returns its stdout. The error of a failed one has its stderr.
+func (c *Cluster) Run(ctx context.Context, args ...string) (string, error) {
+	stdout, err := c.Command(ctx, args...).Output()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		err = fmt.Errorf("bobbin %s: %w: %s", strings.Join(args, " "), err, exit.Stderr)
+	}
+	return string(stdout), err
+}
+
+// Pid returns the process of a daemon: "manager", "containerd", or "node-1" onward.
+func (c *Cluster) Pid(daemon string) (int, error) {
+	text, err := os.ReadFile(filepath.Join(c.Dir, daemon, "pid"))
+	if err != nil {
+		return 0, err
+	}
+	return strconv.Atoi(strings.TrimSpace(string(text)))
+}
+
+// Signal sends a signal to a daemon. One that dies of it is restarted by `bobbin dev`.
+func (c *Cluster) Signal(daemon string, signal syscall.Signal) error {
+	pid, err := c.Pid(daemon)
+	if err != nil {
+		return err
+	}
+	return syscall.Kill(pid, signal)
+}
+
+// Restart ends a daemon with a signal, and returns once its successor's process exists.
+func (c *Cluster) Restart(daemon string, signal syscall.Signal) error {
+	old, err := c.Pid(daemon)
+	if err != nil {
+		return err
+	}
+	if err := syscall.Kill(old, signal); err != nil {
+		return err
+	}
+	return Eventually(func() error {
+		pid, err := c.Pid(daemon)
+		if pid == old {
+			return fmt.Errorf("%s was not restarted", daemon)
+		}
+		return err
+	})
+}
+
+// Stop interrupts `bobbin dev` as Ctrl-C does, and fails unless it ends with success.
+func (c *Cluster) Stop() error {
+	_ = c.dev.Process.Signal(os.Interrupt) // it may have ended
+	select {
+	case <-c.ended:
+	case <-time.After(Patience):
+		_ = c.dev.Process.Signal(syscall.SIGQUIT) // its stacks say where it hung
+		<-c.ended
+	}
+	if c.exit != nil {
+		return fmt.Errorf("bobbin dev: %w\n%s", c.exit, &c.stderr)
+	}
+	return nil
+}
+
+// Close waits for the jobs to end, checks for leaks, stops the cluster, and checks again.
+func (c *Cluster) Close() error {
+	return errors.Join(c.CheckIdle(), c.Stop(), c.CheckStopped())
+}
+
+// Logs returns the end of each daemon's log, for the report of a failure.
+func (c *Cluster) Logs() string {
+	const most = 4000
+	var all strings.Builder
+	for _, path := range c.glob("*/log") {
+		text, _ := os.ReadFile(path) // one that is gone has nothing to tell
+		fmt.Fprintf(&all, "==> %s\n%s", path, text[max(0, len(text)-most):])
+	}
+	return all.String()
+}
+
+func (c *Cluster) glob(pattern string) []string {
+	paths, _ := filepath.Glob(filepath.Join(c.Dir, pattern)) // the patterns are valid
+	return paths
+}

@@ -1,0 +1,166 @@
+package harness
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/bobbin-run/bobbin/api/client"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+	"github.com/bobbin-run/bobbin/container/containerd"
+	"github.com/bobbin-run/bobbin/internal/config"
+	"github.com/bobbin-run/bobbin/internal/leaks"
+	"github.com/bobbin-run/bobbin/nodemanager"
+)
+
+// CheckIdle waits until every job has ended and nothing of them is left, or says what is.
+func (c *Cluster) CheckIdle() error {
+	admin, err := config.ReadClient(c.Config())
+	if err != nil {
+		return err
+	}
+	manager, err := client.New(admin)
+	if err != nil {
+		return err
+	}
+	defer manager.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
+	defer cancel()
+	return Eventually(func() error {
+		for _, find := range []func(context.Context, *client.Client) ([]string, error){unfinishedJobs, usedCapacity, holds} {
+			if found, err := find(ctx, manager); err != nil || len(found) > 0 {
+				return errors.Join(err, left("with the cluster up", found))
+			}
+		}
+		found, err := c.onHost()
+		workers := slices.DeleteFunc(c.processes(), func(p string) bool { return !strings.HasSuffix(p, " worker") })
+		return errors.Join(err, left("with the cluster up", slices.Concat(found, workers, c.jobFiles())))
+	})
+}
+
+// CheckStopped says what is left after Stop. The files of an unfinished job may be: it goes on at the next start.
+func (c *Cluster) CheckStopped() error {
+	return errors.Join(c.crashes(), Eventually(func() error {
+		found, err := c.onHost()
+		return errors.Join(err, left("after the stop", slices.Concat(found, c.processes(), c.glob("*/pid"))))
+	}))
+}
+
+func left(when string, found []string) error {
+	if len(found) == 0 {
+		return nil
+	}
+	return fmt.Errorf("left behind %s:\n  %s", when, strings.Join(found, "\n  "))
+}
+
+func unfinishedJobs(ctx context.Context, manager *client.Client) (found []string, err error) {
+	for request := (&v1.ListJobsRequest{}); ; {
+		page, err := manager.Jobs.ListJobs(ctx, request)
+		if err != nil {
+			return nil, err
+		}
+		for _, job := range page.Jobs {
+			if job.State != job.Outcome {
+				found = append(found, fmt.Sprintf("job %s is %s %s", job.Id, job.State, job.Waiting))
+			}
+		}
+		if request.PageToken = page.NextPageToken; request.PageToken == "" {
+			return found, nil
+		}
+	}
+}
+
+func usedCapacity(ctx context.Context, manager *client.Client) (found []string, err error) {
+	// A page holds more nodes than `bobbin dev` runs.
+	page, err := manager.Nodes.ListNodes(ctx, &v1.ListNodesRequest{})
+	for _, node := range page.GetNodes() {
+		if node.Containers != 0 || node.Used.GetCpuMillis() != 0 || node.Used.GetMemory() != 0 {
+			found = append(found, fmt.Sprintf("%s has %d containers and uses %v", node.Name, node.Containers, node.Used))
+		}
+	}
+	return found, err
+}
+
+func holds(ctx context.Context, manager *client.Client) (found []string, err error) {
+	stream, err := manager.Nodes.ListCache(ctx, &v1.CacheRequest{})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	for {
+		answer, err := stream.Receive()
+		if errors.Is(err, io.EOF) {
+			return found, nil
+		} else if err != nil {
+			return nil, err
+		}
+		for _, entry := range answer.Entries {
+			if len(entry.Holders) > 0 || entry.Visibility == v1.Resource_APPLICATION {
+				found = append(found, fmt.Sprintf("%s entry %s, held by %v", entry.Visibility, entry.Path, entry.Holders))
+			}
+		}
+	}
+}
+
+var socketSetting = regexp.MustCompile(`(?m)^address = "(.*)"$`)
+
+// onHost finds containers with their shims, mounts, cgroups and directories, and staging directories.
+func (c *Cluster) onHost() ([]string, error) {
+	settings, err := os.ReadFile(filepath.Join(c.Dir, "containerd", "config.toml"))
+	socket := socketSetting.FindSubmatch(settings)
+	if socket == nil {
+		return nil, errors.Join(errors.New("containerd's configuration names no socket"), err)
+	}
+	var cgroups []string
+	for _, node := range c.glob("node-*") {
+		cgroups = append(cgroups, containerd.Config{Dir: nodemanager.ContainersDir(node)}.Cgroup())
+	}
+	found, err := leaks.Find(c.Dir, string(socket[1]), cgroups...)
+	return slices.Concat(found, c.glob(nodemanager.ContainersDir("node-*")+"/[^.]*"), c.inCaches("staging/*")), err
+}
+
+func (c *Cluster) jobFiles() []string {
+	return slices.Concat(c.glob("node-*/outputs/*"), c.inCaches("usercache/*/appcache/*"), c.inCaches("trash/*"))
+}
+
+// inCaches looks in each node's default cache directory, and in CacheDirs.
+func (c *Cluster) inCaches(pattern string) (found []string) {
+	for _, dir := range append(c.glob("node-*/cache"), c.CacheDirs...) {
+		paths, _ := filepath.Glob(filepath.Join(dir, pattern)) // the patterns are valid
+		found = append(found, paths...)
+	}
+	return found
+}
+
+func (c *Cluster) processes() (found []string) {
+	dirs, _ := filepath.Glob("/proc/[0-9]*") // the pattern is valid
+	for _, dir := range dirs {
+		// A process that has ended reads as empty.
+		if environment, _ := os.ReadFile(dir + "/environ"); strings.Contains(string(environment), c.mark()+"\x00") {
+			args, _ := os.ReadFile(dir + "/cmdline")
+			found = append(found, "process "+filepath.Base(dir)+": "+strings.TrimSpace(strings.ReplaceAll(string(args), "\x00", " ")))
+		}
+	}
+	return found
+}
+
+var crash = regexp.MustCompile(`(?m)^(panic|fatal error): .*`)
+
+// crashes finds what a restart by `bobbin dev` would otherwise hide.
+func (c *Cluster) crashes() error {
+	var all []error
+	for _, path := range c.glob("*/log") {
+		text, err := os.ReadFile(path)
+		if at := crash.FindIndex(text); at != nil {
+			err = fmt.Errorf("a crash in %s:\n%.3000s", path, text[at[0]:])
+		}
+		all = append(all, err)
+	}
+	return errors.Join(all...)
+}
