@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -25,8 +26,16 @@ func Connect(ctx context.Context, listener net.Listener, certificate tls.Certifi
 		MinVersion:   tls.VersionTLS12,
 		Certificates: []tls.Certificate{certificate},
 		NextProtos:   []string{"h2", "http/1.1"},
-	}), mux)
+	}), http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		mux.ServeHTTP(w, request.WithContext(context.WithValue(request.Context(), bodyKey{}, request.Body)))
+	}))
 }
+
+type bodyKey struct{}
+
+// StopReceiving makes Receive fail, also one that is waiting, on the HTTP/2 call that ctx belongs to.
+// Connect has no way to do so but for the handler to return, after which the stream must not be used.
+func StopReceiving(ctx context.Context) { ctx.Value(bodyKey{}).(io.Closer).Close() }
 
 // HTTP serves until ctx ends. Calls are then broken off: clients resume them.
 func HTTP(ctx context.Context, listener net.Listener, handler http.Handler) error {

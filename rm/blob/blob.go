@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"sync"
 	"time"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
@@ -27,15 +28,17 @@ type Shelf struct {
 // Store is a directory of blobs: OWNER/uploads/DIGEST and OWNER/jobs/JOB/DIGEST.
 type Store struct {
 	dir string
+	// sweeping keeps a blob from being written or kept between Sweep's look at it and its removal.
+	sweeping sync.RWMutex
 }
 
 // Open opens or creates a store, and drops what was half written.
 func Open(dir string) (*Store, error) {
-	s := &Store{dir}
+	s := &Store{dir: filepath.Clean(dir)}
 	if err := os.RemoveAll(s.partial()); err != nil {
 		return nil, err
 	}
-	return s, errors.Join(os.MkdirAll(s.partial(), 0o700), atomicfile.SyncDir(filepath.Dir(dir)))
+	return s, errors.Join(os.MkdirAll(s.partial(), 0o700), atomicfile.SyncDir(filepath.Dir(s.dir)))
 }
 
 // partial has a name that no user can have.
@@ -65,16 +68,20 @@ func (s *Store) Write(shelf Shelf, content io.Reader) (*v1.Blob, error) {
 	if err := errors.Join(os.MkdirAll(dir, 0o700), file.Sync()); err != nil {
 		return nil, err
 	}
-	if err := os.Rename(file.Name(), filepath.Join(dir, blob.Sha256)); err != nil {
+	s.sweeping.RLock()
+	err = os.Rename(file.Name(), filepath.Join(dir, blob.Sha256))
+	s.sweeping.RUnlock()
+	if err != nil {
 		return nil, err
 	}
 	// Any of the directories may be new. Flushing one that is not costs little.
-	for ; len(dir) >= len(s.dir); dir = filepath.Dir(dir) {
+	for ; ; dir = filepath.Dir(dir) {
 		if err := atomicfile.SyncDir(dir); err != nil {
 			return nil, err
+		} else if dir == s.dir {
+			return blob, nil
 		}
 	}
-	return blob, nil
 }
 
 // Read opens a blob. The error is fs.ErrNotExist if the shelf does not have it.
@@ -87,6 +94,8 @@ func (s *Store) Read(shelf Shelf, digest string) (*os.File, error) {
 
 // Keep reports whether a user has uploaded a blob, and if so keeps the next Sweep from removing it.
 func (s *Store) Keep(owner, digest string) bool {
+	s.sweeping.RLock()
+	defer s.sweeping.RUnlock()
 	now := time.Now()
 	return digestForm.MatchString(digest) && os.Chtimes(filepath.Join(s.path(Shelf{Owner: owner}), digest), now, now) == nil
 }
@@ -98,10 +107,19 @@ func (s *Store) RemoveJob(owner, job string) error { return os.RemoveAll(s.path(
 func (s *Store) Sweep(before time.Time, named func(digest string) bool) error {
 	paths, err := fs.Glob(os.DirFS(s.dir), "*/uploads/*")
 	for _, path := range paths {
-		path = filepath.Join(s.dir, path)
-		if info, statErr := os.Stat(path); statErr == nil && info.ModTime().Before(before) && !named(info.Name()) {
-			err = errors.Join(err, os.Remove(path))
+		if !named(filepath.Base(path)) {
+			err = errors.Join(err, s.removeIfOlder(filepath.Join(s.dir, path), before))
 		}
 	}
 	return err
+}
+
+func (s *Store) removeIfOlder(path string, before time.Time) error {
+	s.sweeping.Lock()
+	defer s.sweeping.Unlock()
+	info, err := os.Stat(path)
+	if err != nil || !info.ModTime().Before(before) {
+		return err
+	}
+	return os.Remove(path)
 }

@@ -108,6 +108,9 @@ func apiError(ctx context.Context, spec connect.Spec, err error) error {
 	if _, ok := errors.AsType[*connect.Error](err); ok || err == nil {
 		return err
 	}
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return connect.NewError(connect.CodeDeadlineExceeded, "the call passed its timeout")
+	}
 	if errors.Is(err, statemachine.ErrStopped) || ctx.Err() != nil {
 		return connect.NewError(connect.CodeUnavailable, "the call was broken off")
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"regexp"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/bobbin-run/bobbin/api/id"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
+	"github.com/bobbin-run/bobbin/internal/serve"
 	"github.com/bobbin-run/bobbin/rm"
 	"github.com/bobbin-run/bobbin/rm/blob"
 	"github.com/bobbin-run/bobbin/rm/refusal"
@@ -49,14 +51,17 @@ func (s agentService) Connect(ctx context.Context, stream v1connect.AgentService
 	defer s.dispatcher.Post(rm.SessionEnded{Session: session})
 	defer s.sessions.hangUp(session, "the stream ended")
 	s.dispatcher.Post(rm.FromNode{Session: session, Message: first})
-	// Receive cannot be interrupted; it fails once this handler has returned.
-	go func() { end(s.receive(session, stream)) }()
+	var receiving sync.WaitGroup
+	defer receiving.Wait()
+	defer serve.StopReceiving(ctx)
+	receiving.Go(func() { end(s.receive(session, stream)) })
 	return outbox.Drain(ctx, stream.Send)
 }
 
 func (s agentService) receive(session int, stream v1connect.AgentServiceConnectServerStream) error {
 	var storing errgroup.Group
 	storing.SetLimit(maxStoring)
+	defer func() { _ = storing.Wait() }()
 	for {
 		message, err := stream.Receive()
 		switch {
@@ -107,11 +112,8 @@ func (s agentService) Answer(ctx context.Context, stream v1connect.AgentServiceA
 	}
 	if waiter := s.sessions.takeCall(first.Call); waiter != nil {
 		done := make(chan struct{})
-		waiter <- answer{stream.Receive, done}
-		select {
-		case <-done:
-		case <-ctx.Done():
-		}
+		waiter <- answer{stream.Receive, func() { serve.StopReceiving(ctx) }, done}
+		<-done
 	}
 	return nil
 }

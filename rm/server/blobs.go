@@ -23,7 +23,9 @@ func (s blobService) HasBlob(ctx context.Context, request *v1.HasBlobRequest) (*
 
 func (s blobService) WriteBlob(ctx context.Context, stream v1connect.BlobServiceWriteBlobServerStream) (*v1.WriteBlobResponse, error) {
 	first, err := stream.Receive()
-	if err != nil {
+	if errors.Is(err, io.EOF) {
+		return nil, refusal.Invalidf("the stream has no message: send one, also for an empty blob")
+	} else if err != nil {
 		return nil, err
 	}
 	caller := callerOf(ctx)

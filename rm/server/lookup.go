@@ -4,6 +4,7 @@ import (
 	"context"
 	"hash/maphash"
 	"log/slog"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -87,40 +88,47 @@ func (s *jobs) resolve(ctx context.Context, name string) (ref, error) {
 
 // read runs a query on a job. It must only copy.
 func (s *jobs) read(name id.Job, query func(*job.Job)) error {
-	active := false
-	err := s.dispatcher.Query(func() {
-		if j := s.core.Job(name.String()); j != nil {
-			active = true
-			query(j)
+	for {
+		active := false
+		err := s.dispatcher.Query(func() {
+			if j := s.core.Job(name.String()); j != nil {
+				active = true
+				query(j)
+			}
+		})
+		if err != nil || active {
+			return err
 		}
-	})
-	if err != nil || active {
-		return err
+		j, err := s.ended(name)
+		if err != nil {
+			return err
+		} else if j != nil {
+			query(j)
+			return nil
+		}
 	}
-	j, err := s.ended(name)
-	if err == nil {
-		query(j)
-	}
-	return err
 }
 
+// ended returns a job that has left the core, or nil if a retry has just put it back.
 func (s *jobs) ended(name id.Job) (*job.Job, error) {
 	if j := s.recent.get(name); j != nil {
 		return j, nil
 	}
 	defer s.lock(name.String())()
+	// Whoever had the lock may have loaded it.
+	if j := s.recent.get(name); j != nil {
+		return j, nil
+	}
 	saved, err := load(s.store, name.Number)
-	if err != nil {
+	if err != nil || !saved.Job.Job.State.Ended() {
 		return nil, err
 	}
 	j := job.Restore(&job.Env{Now: time.Now(), Cluster: node.New(time.Now(), 0, nil)}, saved)
-	if j.State().Ended() {
-		s.recent.keep(j)
-	}
+	s.recent.keep(j)
 	return j, nil
 }
 
-// views replaces the saved summaries of running jobs with fresh ones.
+// views replaces the saved summaries of running jobs with fresh ones, and drops those that were deleted meanwhile.
 func (s *jobs) views(saved ...*v1.Job) ([]*v1.Job, error) {
 	var endedMeanwhile []int
 	err := s.dispatcher.Query(func() {
@@ -132,16 +140,18 @@ func (s *jobs) views(saved ...*v1.Job) ([]*v1.Job, error) {
 			}
 		}
 	})
+	if err != nil {
+		return nil, err
+	}
 	for _, i := range endedMeanwhile {
 		var record v1.JobRecord
 		name, _ := id.ParseJob(saved[i].Id)
-		if found, err := s.store.Get(job.Key(name.Number), &record); err != nil {
+		if _, err := s.store.Get(job.Key(name.Number), &record); err != nil {
 			return nil, err
-		} else if found {
-			saved[i] = record.Job
 		}
+		saved[i] = record.Job
 	}
-	return saved, err
+	return slices.DeleteFunc(saved, func(view *v1.Job) bool { return view == nil }), nil
 }
 
 func load(records *store.Store, number int) (saved job.Saved, err error) {

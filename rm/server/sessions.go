@@ -32,8 +32,9 @@ type session struct {
 
 // answer is a node's stream, which its caller reads until it closes done.
 type answer struct {
-	receive func() (*v1.AnswerRequest, error)
-	done    chan struct{}
+	receive   func() (*v1.AnswerRequest, error)
+	interrupt func()
+	done      chan struct{}
 }
 
 func newSessions() *sessions {
@@ -101,13 +102,11 @@ func (m *manager) call(ctx context.Context, node string, call *v1.Call, visit fu
 		}
 		a = <-answers
 	}
-	// Ending the node's stream is also what interrupts receive.
-	finish := sync.OnceFunc(func() { close(a.done) })
-	defer finish()
-	defer context.AfterFunc(ctx, finish)()
+	defer close(a.done)
+	defer context.AfterFunc(ctx, a.interrupt)()
 	for {
 		part, err := a.receive()
-		if errors.Is(err, io.EOF) {
+		if errors.Is(err, io.EOF) || ctx.Err() != nil {
 			return ctx.Err()
 		} else if err != nil {
 			return fmt.Errorf("node %s broke its answer off", node)

@@ -9,6 +9,7 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
 	"github.com/bobbin-run/bobbin/rm/job"
+	"github.com/bobbin-run/bobbin/rm/refusal"
 )
 
 const attemptsPerMessage = 500
@@ -70,6 +71,8 @@ func (s *jobs) await(ctx context.Context, r ref, reached func(*v1.Job) bool) (*v
 		views, err := s.views(view)
 		if err != nil {
 			return false, err
+		} else if len(views) == 0 {
+			return false, refusal.NotFoundf("job %d was deleted", r.Number)
 		}
 		view = views[0]
 		return reached(view), nil
