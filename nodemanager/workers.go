@@ -54,6 +54,9 @@ func (w workers) credential(ctx context.Context, job, name, rawSource string) (c
 
 func (w workers) publish(ctx context.Context, a *v1.Assignment) error {
 	target := a.Publication.Target
+	if target == nil {
+		return nil
+	}
 	credential, err := w.credential(ctx, a.Job, target.Credential, target.To)
 	if err != nil {
 		return err

@@ -8,8 +8,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/bobbin-run/bobbin/api/units"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
@@ -152,15 +150,4 @@ func Shared(spec *v1.JobSpec, stage *v1.StageSpec) []*v1.Resource {
 		}
 	}
 	return shared
-}
-
-// Target returns where a normalized stage publishes, with parameters replaced, or nil.
-func Target(spec *v1.JobSpec, stage *v1.StageSpec) *v1.Publish {
-	if stage.GetPublish() == nil {
-		return nil
-	}
-	target := proto.CloneOf(stage.GetPublish())
-	// Normalize has made this same replacement.
-	target.To, _ = values{params: spec.GetParams()}.replace(target.GetTo())
-	return target
 }

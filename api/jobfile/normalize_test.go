@@ -88,7 +88,10 @@ func TestRefusals(t *testing.T) {
 		{"image: 'archive:./i.tar'", "stages[0].image", "submitter's machine"},
 		{"publish: ./results", "stages[0].publish.to", "s3://"},
 		{"publish: 'https://h/'", "stages[0].publish.to", "s3://"},
-		{"publish: 's3://bucket/{index}/'", "stages[0].publish.to", "one place"},
+		{"publish: 's3://bucket/{item}/'", "stages[0].publish.to", "{item} stands for nothing"},
+		{"items: [a, b, a/], publish: 's3://bucket/{item}'", "stages[0].publish.to", "tasks 0 and 2 would publish to the same place"},
+		{"items: [a/b, a], publish: 'file:///r/{item}'", "stages[0].publish.to", "tasks 0 and 1"},
+		{"items: [a, ab, a/b], publish: 'file:///r/{item}'", "stages[0].publish.to", "tasks 0 and 2"},
 		{"publish: 's3://bucket/{param.p}/'", "stages[0].publish.to", "no value"},
 	} {
 		checkFault(t, c.keys, c.path, c.want)
@@ -216,7 +219,7 @@ publish: s3://bucket/{param.my-day}/
 		{task.Env, {"A=b", "BOBBIN_ITEM={index}", "BOBBIN_PARAM_MY_DAY=mon", "BOBBIN_PARAM_V=3.13", "Z={index}"}},
 		{sources(task.Resources), {shared, "split FILE s3://bucket/01", image}},
 		{sources(Shared(spec, stage)), {shared, image}},
-		{{task.Item, Target(spec, stage).GetTo()}, {"{index}", "s3://bucket/mon/"}},
+		{{task.Item, Target(spec, stage, 0).GetTo()}, {"{index}", "s3://bucket/mon/"}},
 		{setup.Command, {"/bin/sh", "-c", "echo {index} {item}"}},
 		{sources(setup.Resources), {shared, ":image IMAGE upload://" + digest + "/i.tar " + digest}},
 		{Uploads(spec.GetSetup()), {digest}},
@@ -226,7 +229,7 @@ publish: s3://bucket/{param.my-day}/
 			t.Errorf("got %q\nwant %q", c[0], c[1])
 		}
 	}
-	if Target(spec, spec.GetSetup()) != nil {
+	if Target(spec, spec.GetSetup(), 0) != nil {
 		t.Error("the setup publishes")
 	}
 	checkEqual(t, spec, before)

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/bobbin-run/bobbin/api/source"
 	"github.com/bobbin-run/bobbin/api/units"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
@@ -38,7 +37,7 @@ func normalizeStage(spec *v1.JobSpec, l located, trials *trialBudget) error {
 	if err := normalizeResources(l.stage, first, l.at); err != nil {
 		return err
 	}
-	if err := checkPublish(l, first); err != nil {
+	if err := checkPublish(spec, l); err != nil {
 		return err
 	}
 	return trials.try(spec, l)
@@ -215,31 +214,6 @@ func checkMaxCPUs(limit float64, l located) error {
 	if limit > 0 && millis > math.Round(limit*1000) {
 		return field("max_cpus").errorf("stage %q needs %g CPUs at once, and max_cpus is %g: raise it, or lower cpu",
 			l.stage.GetName(), millis/1000, limit)
-	}
-	return nil
-}
-
-func checkPublish(l located, v values) error {
-	publish := l.stage.GetPublish()
-	if publish == nil {
-		return nil
-	}
-	at := l.at.key("publish").key("to")
-	if perTask(publish.GetTo()) {
-		return at.errorf("a stage publishes to one place, so `to` cannot have {index} or {item} in it: name the files in out/ by them instead")
-	}
-	to, err := v.replace(publish.GetTo())
-	if err != nil {
-		return at.errorf("%v", err)
-	}
-	s, err := source.Parse(to)
-	switch {
-	case to == "" || source.IsLocalPath(to) || (err == nil && s.Kind != source.S3 && s.Kind != source.File):
-		return at.errorf("publish needs `to`: an s3:// prefix, or a file:// directory on the nodes")
-	case err != nil:
-		return at.errorf("%v", err)
-	case s.Kind == source.File && publish.GetCredential() != "":
-		return l.at.key("publish").key("credential").errorf("a file:// target takes no credential")
 	}
 	return nil
 }

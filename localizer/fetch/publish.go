@@ -1,11 +1,15 @@
 package fetch
 
 import (
+	"archive/tar"
 	"context"
 	"fmt"
 	"io"
+	"path"
 	"regexp"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/bobbin-run/bobbin/api/client"
 	"github.com/bobbin-run/bobbin/api/source"
@@ -28,13 +32,15 @@ type target interface {
 	visit(ctx context.Context, each func(name string) error) error
 	// remove durably removes all under the names, which need not exist.
 	remove(ctx context.Context, names map[string]bool) error
+	// write unpacks into the target itself if name is empty.
 	write(ctx context.Context, name string, archive io.Reader) error
 	// commit makes all that was written durable, and then the marker.
 	commit(ctx context.Context) error
 	close()
 }
 
-// Publish writes each part to TARGET/INDEX/, and _SUCCESS last. Its error is a *failure.Error.
+// Publish writes each part to TARGET/INDEX/, or a v1.WholeTarget to TARGET/, and _SUCCESS last.
+// Its error is a *failure.Error.
 func (f *Fetcher) Publish(ctx context.Context, r PublishRequest, meter *Meter) error {
 	s, err := f.newSession(r.Job, r.Publication.GetTarget().GetTo(), r.Credential, meter)
 	if err != nil {
@@ -60,7 +66,11 @@ func (s *session) publish(ctx context.Context, r PublishRequest) (err error) {
 		return err
 	}
 	defer to.close()
-	if err := makeWay(ctx, to, r.Publication); err != nil {
+	own, err := s.topNames(ctx, r)
+	if err != nil {
+		return err
+	}
+	if err := makeWay(ctx, to, r.Publication, own); err != nil {
 		return err
 	}
 	var total int64
@@ -69,28 +79,51 @@ func (s *session) publish(ctx context.Context, r PublishRequest) (err error) {
 	}
 	s.meter.start(total)
 	for _, part := range r.Publication.GetParts() {
-		if err := s.publishPart(ctx, to, r.Manager, part); err != nil {
-			return fmt.Errorf("the output of task %d: %w", part.GetIndex(), err)
+		name, what := strconv.Itoa(int(part.GetIndex())), fmt.Sprint("the output of task ", part.GetIndex())
+		if isWhole(part) {
+			name, what = "", "the output"
+		}
+		if err := s.readPart(ctx, r.Manager, part, func(archive io.Reader) error { return to.write(ctx, name, archive) }); err != nil {
+			return fmt.Errorf("%s: %w", what, err)
 		}
 	}
 	return to.commit(ctx)
 }
 
+func isWhole(part *v1.Publication_Part) bool { return part.GetIndex() == v1.WholeTarget }
+
+// topNames returns the names that a publication writes directly under its target.
+func (s *session) topNames(ctx context.Context, r PublishRequest) (map[string]bool, error) {
+	names := map[string]bool{successMarker: true}
+	note := func(h *tar.Header) error {
+		name, _, _ := strings.Cut(path.Clean(h.Name), "/")
+		if name == successMarker {
+			return badSource("the output has a %s of its own, which would mark it as whole too soon: remove it in the task", name)
+		}
+		names[name] = true
+		return nil
+	}
+	for _, part := range r.Publication.GetParts() {
+		if !isWhole(part) {
+			names[strconv.Itoa(int(part.GetIndex()))] = true
+		} else if err := s.readPart(ctx, r.Manager, part, func(archive io.Reader) error { return eachEntry(tar.NewReader(archive), archive, note) }); err != nil {
+			return nil, err
+		}
+	}
+	return names, nil
+}
+
 var resultName = regexp.MustCompile(`^(0|[1-9][0-9]*|` + successMarker + `)$`)
 
 // makeWay removes an earlier result if it may, and never anything that a result does not consist of.
-func makeWay(ctx context.Context, to target, p *v1.Publication) error {
-	// An earlier attempt can have written only these. It may have ended before it looked at the target.
-	own := map[string]bool{successMarker: true}
-	for _, part := range p.GetParts() {
-		own[strconv.Itoa(int(part.GetIndex()))] = true
-	}
-	stale := map[string]bool{}
+// An earlier attempt can have written only own. It may have ended before it looked at the target.
+func makeWay(ctx context.Context, to target, p *v1.Publication, own map[string]bool) error {
+	stale, numbered := map[string]bool{}, !slices.ContainsFunc(p.GetParts(), isWhole)
 	err := to.visit(ctx, func(name string) error {
 		if !p.GetTarget().GetOverwrite() && (!p.GetResumed() || !own[name]) {
 			return badSource("the target is not empty (it has %q): publish elsewhere, or set overwrite: true", name)
 		}
-		if resultName.MatchString(name) {
+		if own[name] || numbered && resultName.MatchString(name) {
 			stale[name] = true
 		}
 		return nil
@@ -104,7 +137,7 @@ func makeWay(ctx context.Context, to target, p *v1.Publication) error {
 	return to.remove(ctx, stale)
 }
 
-func (s *session) publishPart(ctx context.Context, to target, manager client.Config, part *v1.Publication_Part) error {
+func (s *session) readPart(ctx context.Context, manager client.Config, part *v1.Publication_Part, read func(archive io.Reader) error) error {
 	if part.GetBlob().GetSha256() == "" {
 		// The task wrote nothing.
 		return nil
@@ -115,7 +148,7 @@ func (s *session) publishPart(ctx context.Context, to target, manager client.Con
 	}
 	defer blob.Close()
 	in := newDigester(blob)
-	if err = to.write(ctx, strconv.Itoa(int(part.GetIndex())), in); err == nil {
+	if err = read(in); err == nil {
 		_, err = io.Copy(io.Discard, in)
 	}
 	if want, digest := "sha256:"+part.GetBlob().GetSha256(), in.finish(); digest != "" && digest != want {

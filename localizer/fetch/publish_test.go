@@ -51,6 +51,19 @@ func testPublishing(t *testing.T, f *Fetcher, to string, credential *v1.Credenti
 	failsWith(t, publish(r), v1.Failure_BAD_SOURCE, "wrong digest")
 	_, marked := read()["_SUCCESS"]
 	equal(t, "marked after a failure", marked, false)
+
+	r, _ = publication(t, to, files{"new": "2"})
+	r.Publication.Target.Overwrite = true
+	check(t, publish(r))
+	r, _ = publication(t, to, files{"notes": "replaced", "d/e": "3"})
+	r.Publication.Parts[0].Index = v1.WholeTarget
+	failsWith(t, publish(r), v1.Failure_BAD_SOURCE, "not empty")
+	r.Publication.Target.Overwrite = true
+	check(t, publish(r))
+	sameFiles(t, read(), files{"0/new": "2", "notes": "replaced", "d/e": "3", "_SUCCESS": ""})
+	r, _ = publication(t, to, files{"_SUCCESS": ""})
+	r.Publication.Parts[0].Index = v1.WholeTarget
+	failsWith(t, publish(r), v1.Failure_BAD_SOURCE, "_SUCCESS of its own")
 }
 
 func TestPublishToDirectory(t *testing.T) {

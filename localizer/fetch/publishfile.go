@@ -70,6 +70,10 @@ func (t directoryTarget) remove(_ context.Context, names map[string]bool) error 
 }
 
 func (t directoryTarget) write(ctx context.Context, name string, archive io.Reader) error {
+	if name == "" {
+		_, err := unpack.Tar(ctx, archive, pathOf(t.dir), unpack.Options{Access: unpack.Plain})
+		return pathError(err)
+	}
 	if err := os.Mkdir(t.path(name), 0o777); err != nil {
 		return pathError(err)
 	}

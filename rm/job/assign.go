@@ -48,7 +48,7 @@ func (j *Job) assignment(a *attempt) (*v1.Assignment, error) {
 	s := a.task.stage
 	assignment := &v1.Assignment{Attempt: a.Id, Capacity: &v1.Capacity{CpuMillis: s.size.CPUMillis, Memory: s.size.Memory}}
 	if s.kind == publish {
-		target := jobfile.Target(j.spec, s.published.spec)
+		target := jobfile.Target(j.spec, s.published.spec, a.task.index)
 		if target.Credential == "" {
 			target.Credential = j.credentialFor(target.To)
 		}

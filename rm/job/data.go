@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"github.com/bobbin-run/bobbin/api/failure"
+	"github.com/bobbin-run/bobbin/api/jobfile"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
@@ -81,16 +82,17 @@ func (j *Job) canResend(a *attempt) bool {
 func (j *Job) loseOutput(a *attempt) {
 	if a != nil && a == a.task.winner() && a.Output.GetOnNode() && !a.record.Lost {
 		a.record.Lost = true
-		a.task.stage.lost = append(a.task.stage.lost, a)
+		a.task.stage.lost, a.task.stage.unneeded = append(a.task.stage.lost, a), false
 		j.save(a)
 	}
 }
 
 // reviveProducers reruns the producers of lost outputs that pending tasks need, and reports whether it did.
 func (j *Job) reviveProducers(s *stage) (revived bool) {
-	if !slices.ContainsFunc(s.consumers, func(e edge) bool { return e.to.pending() > 0 }) {
+	if s.unneeded || !slices.ContainsFunc(s.consumers, func(e edge) bool { return e.to.pending() > 0 }) {
 		return false
 	}
+	s.unneeded = true
 	s.lost = slices.DeleteFunc(s.lost, func(a *attempt) bool {
 		needed := slices.ContainsFunc(s.consumers, func(e edge) bool {
 			if consumer := e.to.tasks[a.task.index]; e.byIndex() && consumer != nil {
@@ -107,6 +109,13 @@ func (j *Job) reviveProducers(s *stage) (revived bool) {
 	return revived
 }
 
+// needInputs is called when a stage gains a pending task, which may need an output that was lost.
+func (s *stage) needInputs() {
+	for _, e := range s.upstream {
+		e.from.unneeded = false
+	}
+}
+
 // withdraw takes a commit back, so that the task runs again.
 func (j *Job) withdraw(a *attempt, why *v1.Failure) {
 	t := a.task
@@ -119,10 +128,11 @@ func (j *Job) withdraw(a *attempt, why *v1.Failure) {
 }
 
 // checkRecomputed reruns the readers of an earlier output of a's task, if a's differs.
+// After a retry, those may also be readers that did without, because the task's failure was tolerated.
 func (j *Job) checkRecomputed(a *attempt) {
 	t := a.task
 	earlier := t.find(func(other *attempt) bool { return other.Withdrawn })
-	if earlier == nil || earlier.Output.GetDigest() == a.Output.GetDigest() {
+	if earlier == nil && j.record.Round == 0 || earlier != nil && earlier.Output.GetDigest() == a.Output.GetDigest() {
 		return
 	}
 	why := failure.New(v1.Failure_INPUT_LOST, "%s ran again, and its output differs from the one that this attempt read", j.taskID(t))
@@ -150,6 +160,15 @@ func (j *Job) publication(a *attempt, target *v1.Publish) *v1.Publication {
 		return earlier != a && earlier.Started != nil && earlier.Failure.GetReason() != v1.Failure_BAD_SOURCE
 	})
 	p := &v1.Publication{Target: target, Resumed: interrupted != nil}
+	if published := a.task.stage.published; jobfile.PublishesPerTask(published.spec) {
+		winner := published.tasks[a.task.index].winner()
+		if winner == nil {
+			// The target of a task that did not succeed is left alone.
+			return &v1.Publication{}
+		}
+		p.Parts = []*v1.Publication_Part{{Index: v1.WholeTarget, Blob: winner.Output.GetBlob()}}
+		return p
+	}
 	a.task.stage.published.eachTask(func(t *task) {
 		if winner := t.winner(); winner != nil && winner.Output.GetBlob() != nil {
 			p.Parts = append(p.Parts, &v1.Publication_Part{Index: int32(t.index), Blob: winner.Output.Blob})

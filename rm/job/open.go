@@ -86,6 +86,7 @@ func (j *Job) Request(asked *v1.StageSpec) ([]string, error) {
 	j.saveSpec()
 	j.touch()
 	s = cmp.Or(s, j.byName[normal.Name])
+	s.needInputs()
 	var tasks []string
 	for index := s.spec.Tasks - normal.Tasks; index < s.spec.Tasks; index++ {
 		tasks = append(tasks, id.Task{Job: j.id, Stage: s.spec.Name, Index: int(index)}.String())
@@ -152,12 +153,12 @@ func (j *Job) extendable(s *stage) bool {
 		return slices.ContainsFunc(other.upstream, func(e edge) bool { return e.from == s })
 	})
 	split := slices.ContainsFunc(s.spec.Inputs, func(input *v1.StageInput) bool { return input.Take != v1.StageInput_ALL })
-	return !awaited && !split && !s.spec.Gang && len(s.spec.Nodes) == 0
+	return !awaited && !split && !s.spec.Gang && len(s.spec.Nodes) == 0 && !jobfile.PublishesPerTask(s.spec)
 }
 
 func (j *Job) extend(s *stage, more *v1.StageSpec) error {
 	if !j.extendable(s) {
-		return refusal.WrongStatef("stage %q cannot grow, because its size matters to its gang, its inputs or a later stage: request a new stage", s.spec.Name)
+		return refusal.WrongStatef("stage %q cannot grow, because its size matters to its gang, its inputs, its publish targets or a later stage: request a new stage", s.spec.Name)
 	}
 	if s.spec.Tasks+more.Tasks > jobfile.MaxTasks {
 		return refusal.Invalidf("a stage may have %d tasks: request a new stage", jobfile.MaxTasks)

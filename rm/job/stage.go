@@ -44,6 +44,8 @@ type stage struct {
 	charged int
 	// lost are the committed attempts whose outputs are gone, and that nobody has needed since.
 	lost []*attempt
+	// unneeded spares each event a search of lost, until that or the consumers' pending tasks grow.
+	unneeded bool
 	// durations are of some attempts that succeeded.
 	durations         []time.Duration
 	started, finished time.Time
@@ -73,11 +75,17 @@ func SizeOf(spec *v1.StageSpec) scheduler.Size {
 
 func millis(cpus float64) int64 { return int64(math.Round(cpus * 1000)) }
 
+// copiersAtOnce bounds the tasks of a publish stage, which take no capacity.
+const copiersAtOnce = 16
+
 func (j *Job) addStages(specs []*v1.StageSpec) {
 	for _, spec := range specs {
 		s := j.addStage(spec, kinds[spec.Name])
 		if spec.Publish != nil {
 			copier := &v1.StageSpec{Name: spec.Name + jobfile.PublishSuffix, Tasks: 1, Attempts: jobfile.DefaultAttempts}
+			if jobfile.PublishesPerTask(spec) {
+				copier.Tasks, copier.Parallel = spec.Tasks, copiersAtOnce
+			}
 			j.addStage(copier, publish).published = s
 		}
 	}
