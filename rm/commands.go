@@ -54,6 +54,7 @@ func (c *Core) onJob(name string, act func(*job.Job) error) Reply {
 	if err := act(j); err != nil {
 		return Reply{Err: err}
 	}
+	c.queue.wake(j)
 	c.unscheduled = true
 	c.drain(j)
 	return Reply{Job: j.View()}
@@ -104,6 +105,9 @@ func (c *Core) checkAdmission(spec *v1.JobSpec) error {
 }
 
 func (c *Core) retry(e Retry) Reply {
+	if name := e.Saved.Job.Job.Id; c.byID[name] != nil {
+		return Reply{Err: refusal.WrongStatef("%s has not ended: only a failed or cancelled job can be retried", name)}
+	}
 	if err := c.checkAdmission(e.Saved.Spec); err != nil {
 		return Reply{Err: err}
 	}

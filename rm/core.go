@@ -43,8 +43,9 @@ type Core struct {
 	epoch   string
 	lastJob int
 	// jobs are those that have not ended, in the order in which they were submitted or retried.
-	jobs []*job.Job
-	byID map[string]*job.Job
+	jobs  []*job.Job
+	byID  map[string]*job.Job
+	queue queue
 	// unscheduled is set when something has changed that may let a task start.
 	unscheduled bool
 	outputs     []Output
@@ -53,6 +54,7 @@ type Core struct {
 // New restores a manager. The first Step returns what follows from that.
 func New(now time.Time, config Config, saved Saved) *Core {
 	c := &Core{config: config, epoch: id.Epoch(now), lastJob: saved.LastJob, byID: map[string]*job.Job{}}
+	c.queue = newQueue()
 	c.Nodes = node.New(now, config.NodeLostAfter, saved.Nodes)
 	c.env = &job.Env{Now: now, Machines: job.NewMachines(), Cluster: c.Nodes, Token: config.Token}
 	for _, savedJob := range saved.Jobs {
@@ -95,6 +97,7 @@ func (c *Core) send(nodeName string, message *v1.ManagerMessage) {
 
 func (c *Core) admit(j *job.Job) {
 	c.jobs, c.byID[j.ID().String()] = append(c.jobs, j), j
+	c.queue.add(j)
 	c.unscheduled = true
 	c.emit(Admitted{j.ID().String(), j.User()})
 	c.drain(j)
@@ -112,13 +115,15 @@ func (c *Core) drain(j *job.Job) {
 			c.Nodes.Vacate(o.Node, o.Attempt)
 			c.unscheduled = true
 		case job.Unblocked:
+			c.queue.wake(j)
 			c.unscheduled = true
 		default:
 			c.emit(o)
 		}
 	}
 	if j.State().Ended() {
-		c.jobs = slices.DeleteFunc(c.jobs, func(other *job.Job) bool { return other == j })
+		c.jobs = c.queue.without(c.jobs, j)
+		c.queue.remove(j)
 		delete(c.byID, j.ID().String())
 		c.emit(Ended{j})
 	}
@@ -138,6 +143,7 @@ func (c *Core) drainNodes() {
 		case node.Lost:
 			c.eachJob(func(j *job.Job) { j.NodeLost(o.Node) })
 		case node.Changed:
+			c.queue.wakeAll(c.jobs)
 			c.unscheduled = true
 			c.emit(o)
 		default:
@@ -161,7 +167,7 @@ func (c *Core) schedule() {
 	for c.unscheduled {
 		c.unscheduled = false
 		nodes := c.Nodes.Nodes()
-		jobs, bids, contenders := slices.Clone(c.jobs), []*job.Bid{}, []*scheduler.Job{}
+		jobs, bids, contenders := c.queue.bidders(nodes), []*job.Bid{}, []*scheduler.Job{}
 		mayDrive := driverGate(nodes)
 		for _, j := range jobs {
 			bid := j.Bid(mayDrive)
@@ -169,6 +175,9 @@ func (c *Core) schedule() {
 		}
 		scheduler.Schedule(nodes, c.config.Pools, contenders)
 		for i, j := range jobs {
+			if c.queue.file(j, &bids[i].Job) {
+				c.unscheduled = true
+			}
 			if len(bids[i].Demands) > 0 {
 				j.Award(bids[i])
 				c.drain(j)

@@ -1,6 +1,8 @@
 package rm
 
 import (
+	"slices"
+
 	"github.com/bobbin-run/bobbin/api/id"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm/job"
@@ -8,7 +10,7 @@ import (
 
 func (c *Core) fromNode(session int, message *v1.AgentMessage) {
 	if hello := message.GetHello(); hello != nil {
-		if c.Nodes.Register(c.env.Now, session, hello) {
+		if c.Nodes.Name(session) == "" && c.Nodes.Register(c.env.Now, session, hello) {
 			c.reconcile(hello)
 		}
 		return
@@ -71,10 +73,18 @@ func (c *Core) reconcile(hello *v1.Hello) {
 	for _, attempt := range hello.Containers {
 		present[attempt] = true
 	}
+	affected := map[*job.Job]bool{}
 	for _, attempt := range c.Nodes.Attempts(hello.Name) {
 		if !present[attempt] {
-			c.jobOf(attempt).Missing(attempt)
+			j := c.jobOf(attempt)
+			j.Missing(attempt)
+			affected[j] = true
 		}
 	}
-	c.eachJob(func(j *job.Job) { j.Reconnected(hello.Name) })
+	for _, j := range slices.Clone(c.jobs) {
+		if affected[j] || j.Has(hello.Name) {
+			j.Reconnected(hello.Name)
+			c.drain(j)
+		}
+	}
 }

@@ -158,7 +158,9 @@ func (j *Job) finish(a *attempt, report *v1.Report) {
 
 func (j *Job) endWith(a *attempt, f *v1.Failure) {
 	a.Failure = f
-	lostForGood := a.task.stage.spec.AtMostOnce && f.Reason == v1.Failure_NODE_LOST
+	// A node reports a lost input before the launch, but what the manager stops for one may have run.
+	mayHaveRun := f.Reason == v1.Failure_NODE_LOST || f.Reason == v1.Failure_INPUT_LOST && a.Stopping
+	lostForGood := a.task.stage.spec.AtMostOnce && mayHaveRun
 	if failure.Of(f).Free && !lostForGood {
 		j.fireAttempt(a, kill)
 	} else {
@@ -169,8 +171,8 @@ func (j *Job) endWith(a *attempt, f *v1.Failure) {
 // stop ends an attempt at the manager's will. It keeps its capacity until its node confirms.
 func (j *Job) stop(a *attempt, f *v1.Failure) {
 	if a.live() {
-		j.update(a.task, func() { j.endWith(a, f) })
 		a.Stopping = true
+		j.update(a.task, func() { j.endWith(a, f) })
 		j.send(a.Node, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Kill{Kill: a.Id}})
 	}
 }
@@ -203,16 +205,18 @@ func (j *Job) noteFinished(a *attempt) {
 	j.save(a)
 }
 
-// charge counts a failure against its task or, since a gang retries as one, against its stage.
 func (j *Job) charge(a *attempt) {
 	j.noteFinished(a)
-	s := a.task.stage
-	failures := a.task.count(func(other *attempt) bool { return other.State == failed && j.current(other) })
-	if s.spec.Gang {
-		failures = s.charged
-	}
 	meaning := failure.Of(a.Failure)
-	a.record.Last = failures >= int(s.spec.Attempts) || meaning.Final || meaning.Free
+	a.record.Last = j.failures(a.task) >= int(a.task.stage.spec.Attempts) || meaning.Final || meaning.Free
+}
+
+// failures are those of this round that count against a task or, since a gang retries as one, against its stage.
+func (j *Job) failures(t *task) int {
+	if t.stage.spec.Gang {
+		return t.stage.charged
+	}
+	return t.count(func(a *attempt) bool { return a.State == failed && j.current(a) })
 }
 
 // Missing says that a node that has just connected does not have an attempt that it was given.
@@ -220,6 +224,7 @@ func (j *Job) Missing(name string) {
 	a := j.attempt(name)
 	// A node saves its intent before a launch, and keeps the result until it is acknowledged: this one never ran.
 	if (a.State == assigned || a.State == localizing) && j.canResend(a) {
+		a.gated = false
 		j.start(a)
 	} else if a.State == assigned || a.State == localizing {
 		j.abandon(a, failure.New(v1.Failure_INPUT_LOST, "its inputs were lost before it started"))
@@ -230,13 +235,14 @@ func (j *Job) Missing(name string) {
 
 // NodeLost gives up on a node: its attempts, its outputs and its cleanup.
 func (j *Job) NodeLost(node string) {
-	if !j.nodes[node] {
-		return
-	}
+	// It may have confirmed its cleanup and still owe the result of a killed attempt.
 	for _, a := range j.claimedAttempts() {
 		if a.Node == node {
 			j.abandon(a, failure.New(v1.Failure_NODE_LOST, "node %s was lost", node))
 		}
+	}
+	if !j.nodes[node] {
+		return
 	}
 	j.eachTask(func(t *task) {
 		if winner := t.winner(); winner != nil && winner.Node == node {

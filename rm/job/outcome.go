@@ -115,7 +115,7 @@ func (j *Job) blame(s *stage) (*v1.Failure, *attempt) {
 		f.Message += ", and at_most_once keeps it from running again"
 	} else if culprit.Withdrawn {
 		f.Message += fmt.Sprintf(", also after %d reruns: check that the nodes can reach each other", maxReruns)
-	} else if tries := culprit.task.count(func(a *attempt) bool { return a.State == failed && j.current(a) }); tries > 1 {
+	} else if tries := j.failures(culprit.task); tries > 1 {
 		f.Message += fmt.Sprintf(" (after %d attempts)", tries)
 	}
 	switch {

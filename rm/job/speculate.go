@@ -49,7 +49,8 @@ func (j *Job) findStragglers(s *stage, claimed []*attempt) {
 		elapsed, total := a.estimate(j.env.Now)
 		// A second attempt must be able to win.
 		beatable := a.Progress == 0 || total-elapsed > typical
-		if elapsed > minStraggle && (float64(total) > slowFactor*float64(typical) && beatable || elapsed > stuckFactor*typical) {
+		alone := a.task.count((*attempt).live) == 1
+		if alone && elapsed > minStraggle && (float64(total) > slowFactor*float64(typical) && beatable || elapsed > stuckFactor*typical) {
 			s.stragglers = append(s.stragglers, a.task)
 		}
 	}

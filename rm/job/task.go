@@ -103,6 +103,9 @@ func (j *Job) update(t *task, change func()) {
 			t.queued = s.ready.PushBack(t)
 		}
 	}
+	if t.state == v1.Task_PENDING && before != t.state {
+		s.needInputs()
+	}
 	j.unblocked = j.unblocked || t.state != before && t.state != v1.Task_RUNNING
 	if t.state == before || !ended(before) && !ended(t.state) {
 		return

@@ -39,6 +39,10 @@ func (j *Job) Tick() (reschedule bool) {
 		case over(a.active, spec.StallTimeout):
 			j.stop(a, failure.New(v1.Failure_STALLED, "it printed nothing and reported no progress for its stall_timeout of %s", spec.StallTimeout.AsDuration()))
 		}
+		// Members of a gang run out of time together, and that costs the gang one attempt.
+		if j.working() {
+			j.restartGang(a.task.stage)
+		}
 	}
 	for _, s := range j.stages {
 		if s.spec.Speculate {

@@ -95,6 +95,7 @@ func (s *search) place(c *cluster) (short bool) {
 	}
 	if !slices.ContainsFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) }) {
 		s.Refusal = refuse(c, s.Size, func(*slot) string { return "" })
+		s.Refusal.Full = true
 		c.full[s.Size] = s.Refusal
 		return true
 	}
@@ -150,23 +151,35 @@ func (s *search) placeGang(c *cluster) (placed bool) {
 		s.Refusal = refuseGang(s.Count, room)
 		return false
 	}
-	// Members must start together, so they take a node that they would rather avoid before they wait.
+	var taken []*slot
 	for i := range s.Count {
 		task, _ := s.task(i)
 		node, _ := s.choose(c, task)
 		if node == nil {
-			node = c.nodes[slices.IndexFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) })]
+			// Members must start together, so they take a node that they would rather avoid before they wait.
+			at := slices.IndexFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) && task.mayUse(n) })
+			if at < 0 {
+				for _, n := range taken {
+					n.Used = n.Used.Minus(s.Size)
+				}
+				s.Placed, s.Refusal = nil, refuse(c, s.Size, s.objections(c, task))
+				return false
+			}
+			node = c.nodes[at]
 		}
 		s.take(task, node)
+		taken = append(taken, node)
 	}
 	return true
 }
+
+func (t Task) mayUse(n *slot) bool { return t.Only == "" || t.Only == n.Name }
 
 // objections returns what keeps a task off each node, other than room.
 func (s *search) objections(c *cluster, task Task) func(*slot) string {
 	firm := func(n *slot) string {
 		switch {
-		case task.Only != "" && n.Name != task.Only:
+		case !task.mayUse(n):
 			return "the task is for another node"
 		case n.Name == task.Never:
 			return "the task already runs there"
@@ -240,10 +253,11 @@ func (s *search) reserve(c *cluster) (reserved bool) {
 		return false
 	}
 	lacking := func(n *slot) float64 { return s.Size.Minus(n.free()).Share(s.Size) }
-	for range s.needed() {
+	for i := range s.needed() {
+		member, _ := s.task(i)
 		var closest *slot
 		for _, n := range candidates {
-			if s.Size.Fits(n.Capacity.Minus(n.Standing).Minus(n.reserved)) && (closest == nil || lacking(n) < lacking(closest)) {
+			if member.mayUse(n) && s.Size.Fits(n.Capacity.Minus(n.Standing).Minus(n.reserved)) && (closest == nil || lacking(n) < lacking(closest)) {
 				closest = n
 			}
 		}

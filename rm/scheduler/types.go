@@ -117,7 +117,9 @@ type Refusal struct {
 	Reason string
 	// ForLocality is set if a free node was passed up.
 	ForLocality bool
-	RuledOut    []RuledOut
+	// Full is set if no node has room for the size, so that any demand of that size would be refused.
+	Full     bool
+	RuledOut []RuledOut
 }
 
 // RuledOut counts the nodes that one requirement excludes.
