@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/bobbin-run/bobbin/api/id"
@@ -42,6 +43,23 @@ func (c *Core) command(event Event) (reply Reply) {
 		return c.onJob(e.Job, (*job.Job).Renew)
 	case Close:
 		return c.onJob(e.Job, (*job.Job).Close)
+	case CancelAll:
+		c.eachJob(func(j *job.Job) {
+			if j.User().Name == e.User {
+				j.Cancel(e.By, false)
+			}
+		})
+		return Reply{}
+	case Drain:
+		return Reply{Err: c.Nodes.SetDeadline(e.Node, timestamppb.New(c.env.Now.Add(e.Within)))}
+	case Resume:
+		return Reply{Err: c.Nodes.SetDeadline(e.Node, nil)}
+	case RemoveNode:
+		if reply.Err = c.Nodes.Expire(e.Node); reply.Err == nil {
+			c.drainNodes()
+			c.Nodes.Forget(e.Node)
+		}
+		return reply
 	}
 	panic(fmt.Sprintf("%T is no event of the manager", event))
 }
@@ -66,7 +84,7 @@ func (c *Core) submit(e Submit) Reply {
 	if _, configured := c.config.Pools[e.Spec.Pool]; !configured && e.Spec.Pool != user {
 		return Reply{Err: refusal.Invalidf("there is no pool %q: leave `pool` out, or start the manager with --pool %s", e.Spec.Pool, e.Spec.Pool)}
 	}
-	if err := c.checkAdmission(e.Spec); err != nil {
+	if err := c.checkAdmission(user, e.Spec); err != nil {
 		return Reply{Err: err}
 	}
 	jobID := id.Job{Epoch: c.epoch, Number: c.lastJob + 1}
@@ -82,7 +100,7 @@ func (c *Core) submit(e Submit) Reply {
 	return Reply{Job: j.View()}
 }
 
-func (c *Core) checkAdmission(spec *v1.JobSpec) error {
+func (c *Core) checkAdmission(user string, spec *v1.JobSpec) error {
 	nodes := c.Nodes.Nodes()
 	for _, stage := range jobfile.Stages(spec) {
 		if err := job.CheckFits(nodes, stage); err != nil {
@@ -92,13 +110,16 @@ func (c *Core) checkAdmission(spec *v1.JobSpec) error {
 	if len(c.jobs) < c.config.MaxQueued {
 		return nil
 	}
-	queued := 0
+	queued, own := 0, 0
 	for _, j := range c.jobs {
 		if j.State() == v1.Job_PENDING {
-			queued++
+			if queued++; j.User().Name == user {
+				own++
+			}
 		}
 	}
-	if queued >= c.config.MaxQueued {
+	// One user cannot fill the queue for the others.
+	if queued >= c.config.MaxQueued && own >= c.config.MaxQueued/100 {
 		return refusal.Overloadedf("%d jobs are already queued: try again later, or raise the manager's --max-queued-jobs", queued)
 	}
 	return nil
@@ -108,7 +129,7 @@ func (c *Core) retry(e Retry) Reply {
 	if name := e.Saved.Job.Job.Id; c.byID[name] != nil {
 		return Reply{Err: refusal.WrongStatef("%s has not ended: only a failed or cancelled job can be retried", name)}
 	}
-	if err := c.checkAdmission(e.Saved.Spec); err != nil {
+	if err := c.checkAdmission(e.Saved.Job.User.Name, e.Saved.Spec); err != nil {
 		return Reply{Err: err}
 	}
 	j := job.Restore(c.env, e.Saved)

@@ -87,6 +87,11 @@ func (c *Core) Step(now time.Time, event Event) []Output {
 // Job returns a job that has not ended, or nil. Callers only read it.
 func (c *Core) Job(name string) *job.Job { return c.byID[name] }
 
+// Needs reports whether a node has attempts, or outputs that will be read.
+func (c *Core) Needs(node string) bool {
+	return len(c.Nodes.Attempts(node)) > 0 || slices.ContainsFunc(c.jobs, func(j *job.Job) bool { return j.NeedsOutputsOn(node) })
+}
+
 func (c *Core) emit(output Output) { c.outputs = append(c.outputs, output) }
 
 func (c *Core) send(nodeName string, message *v1.ManagerMessage) {
@@ -142,6 +147,8 @@ func (c *Core) drainNodes() {
 		switch o := output.(type) {
 		case node.Lost:
 			c.eachJob(func(j *job.Job) { j.NodeLost(o.Node) })
+		case node.Overdue:
+			c.eachJob(func(j *job.Job) { j.Evacuate(o.Node) })
 		case node.Changed:
 			c.queue.wakeAll(c.jobs)
 			c.unscheduled = true

@@ -1,6 +1,8 @@
 package rm
 
 import (
+	"time"
+
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm/job"
 )
@@ -55,6 +57,17 @@ type (
 	Renew struct{ Job string }
 	// Close closes an open job.
 	Close struct{ Job string }
+	// CancelAll ends all jobs of a user.
+	CancelAll struct{ User, By string }
+	// Drain stops new work for a node, and moves what is left after a time.
+	Drain struct {
+		Node   string
+		Within time.Duration
+	}
+	// Resume undoes Drain.
+	Resume struct{ Node string }
+	// RemoveNode gives up on a node, and forgets it.
+	RemoveNode struct{ Node string }
 )
 
 // Output is one of the types below, a job.Changed, a node.Changed, a node.HangUp or a statemachine.Record.

@@ -3,6 +3,9 @@ package rm
 import (
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bobbin-run/bobbin/api/failure"
 	"github.com/bobbin-run/bobbin/api/id"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm/job"
@@ -21,13 +24,13 @@ func (c *Core) fromNode(session int, message *v1.AgentMessage) {
 	}
 	switch m := message.Kind.(type) {
 	case *v1.AgentMessage_Heartbeat:
-		c.Nodes.Heartbeat(c.env.Now, name, m.Heartbeat.Problem)
+		c.Nodes.Heartbeat(c.env.Now, name, m.Heartbeat)
 	case *v1.AgentMessage_Cache:
 		c.Nodes.ChangeCache(name, m.Cache)
 	case *v1.AgentMessage_Report:
 		c.report(name, m.Report)
 	case *v1.AgentMessage_Pin:
-		if j := c.byID[m.Pin.Job]; j != nil && j.Has(name) {
+		if j := c.byID[m.Pin.Job]; j != nil && j.Given(name) {
 			j.Propose(name, m.Pin)
 			c.drain(j)
 		}
@@ -48,7 +51,7 @@ func (c *Core) jobOf(attempt string) *job.Job {
 func (c *Core) report(node string, report *v1.Report) {
 	wanted := false
 	if j := c.jobOf(report.Attempt); j != nil {
-		wanted = j.Report(node, report)
+		wanted = j.Report(node, c.excuse(node, report))
 		c.drain(j)
 	}
 	if report.Phase == v1.Report_DONE {
@@ -56,6 +59,17 @@ func (c *Core) report(node string, report *v1.Report) {
 	} else if !wanted {
 		c.send(node, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Kill{Kill: report.Attempt}})
 	}
+}
+
+// excuse keeps what fails on an unhealthy node from costing its task an attempt.
+func (c *Core) excuse(node string, report *v1.Report) *v1.Report {
+	problem := c.Nodes.Problem(node)
+	if problem == "" || report.Failure == nil || !failure.Of(report.Failure).BlamesNode {
+		return report
+	}
+	excused := proto.CloneOf(report)
+	excused.Failure = failure.New(v1.Failure_NODE_LOST, "%s, while node %s was unhealthy: %s", report.Failure.Message, node, problem)
+	return excused
 }
 
 // reconcile makes up for all messages that were lost while a node had no stream, on either side.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/bobbin-run/bobbin/api/units"
 	"github.com/bobbin-run/bobbin/rm/scheduler"
 	"github.com/bobbin-run/bobbin/rm/server"
 )
@@ -18,11 +19,12 @@ func managerCommand() *cobra.Command {
 		shared   common
 		settings server.Config
 		pools    []string
+		quota    = units.Bytes(100 << 30)
 	)
 	command := &cobra.Command{
 		Use:     "manager",
 		Short:   "Run the manager, which takes jobs and places them on nodes",
-		Long:    "Run the manager. In its directory it writes client.yaml, for the administrator, and join-token, for agents.",
+		Long:    "Run the manager. In its directory it writes client.yaml, the administrator's configuration, and audit.log.",
 		Example: "  bobbin manager --advertise manager.example.org",
 		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
@@ -37,6 +39,9 @@ func managerCommand() *cobra.Command {
 			if settings.Policy.NodeLostAfter < 2*time.Second || settings.Policy.MaxQueued < 1 || settings.FirstUID < 2 {
 				return usagef("--node-lost-after must be at least 2s, --max-queued-jobs at least 1, and --first-uid at least 2")
 			}
+			if settings.UploadQuota = int64(quota); !(settings.UserRate > 0) || settings.IdentityLifetime < time.Second {
+				return usagef("--user-rate must be positive, and --identity-lifetime at least 1s")
+			}
 			if settings.Address, err = shared.address(listener, os.Hostname); err != nil {
 				return err
 			}
@@ -50,6 +55,12 @@ func managerCommand() *cobra.Command {
 	flags.IntVar(&settings.Policy.MaxQueued, "max-queued-jobs", 10_000, "refuse new jobs while this `many` wait to start")
 	flags.DurationVar(&settings.Policy.NodeLostAfter, "node-lost-after", time.Minute, "rerun a silent node's work elsewhere after this `time`")
 	flags.Uint32Var(&settings.FirstUID, "first-uid", firstUID, "the first `uid` of the range that users' tasks run as")
+	flags.DurationVar(&settings.IdentityLifetime, "identity-lifetime", 30*24*time.Hour, "a node that is away for this `time` must join again")
+	flags.Float64Var(&settings.UserRate, "user-rate", 500, "how `many` calls a second one user may make")
+	flags.Var(&quota, "upload-quota", "how much one user may have uploaded")
+	flags.StringVar(&settings.TLS.Certificate, "tls-cert", "", "a PEM `file` with your own certificate and its chain (default: one from the manager's own CA)")
+	flags.StringVar(&settings.TLS.Key, "tls-key", "", "a PEM `file` with its key")
+	flags.StringVar(&settings.TLS.CA, "tls-ca", "", "a PEM `file` with the CA that clients check it against (default: their system's)")
 	return command
 }
 

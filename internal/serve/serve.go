@@ -19,9 +19,9 @@ import (
 )
 
 // Connect serves RPCs over TLS until ctx ends.
-func Connect(ctx context.Context, listener net.Listener, certificate tls.Certificate, rpc *connect.Server) error {
+func Connect(ctx context.Context, listener net.Listener, certificate tls.Certificate, rpc *connect.Server, options ...connecthttp.Option) error {
 	mux := http.NewServeMux()
-	connecthttp.Mount(mux, rpc, client.Options()...)
+	connecthttp.Mount(mux, rpc, append(client.Options(), options...)...)
 	return HTTP(ctx, tls.NewListener(listener, &tls.Config{
 		MinVersion:   tls.VersionTLS12,
 		Certificates: []tls.Certificate{certificate},

@@ -28,13 +28,16 @@ type Shelf struct {
 // Store is a directory of blobs: OWNER/uploads/DIGEST and OWNER/jobs/JOB/DIGEST.
 type Store struct {
 	dir string
+	// quota bounds each user's uploads.
+	quota int64
+	usage usage
 	// sweeping keeps a blob from being written or kept between Sweep's look at it and its removal.
 	sweeping sync.RWMutex
 }
 
 // Open opens or creates a store, and drops what was half written.
-func Open(dir string) (*Store, error) {
-	s := &Store{dir: filepath.Clean(dir)}
+func Open(dir string, quota int64) (*Store, error) {
+	s := &Store{dir: filepath.Clean(dir), quota: quota, usage: usage{byUser: map[string]int64{}}}
 	if err := os.RemoveAll(s.partial()); err != nil {
 		return nil, err
 	}
@@ -59,8 +62,12 @@ func (s *Store) Write(shelf Shelf, content io.Reader) (*v1.Blob, error) {
 	}
 	defer os.Remove(file.Name())
 	defer file.Close()
-	hash := sha256.New()
-	size, err := io.Copy(io.MultiWriter(file, hash), content)
+	hash, metered := sha256.New(), &meter{store: s, shelf: shelf, file: file, unchecked: checkEvery}
+	defer metered.refund()
+	if err := metered.take(fileOverhead); err != nil {
+		return nil, err
+	}
+	size, err := io.Copy(io.MultiWriter(metered, hash), content)
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +76,10 @@ func (s *Store) Write(shelf Shelf, content io.Reader) (*v1.Blob, error) {
 		return nil, err
 	}
 	s.sweeping.RLock()
-	err = os.Rename(file.Name(), filepath.Join(dir, blob.Sha256))
+	_, absent := os.Lstat(filepath.Join(dir, blob.Sha256))
+	if err = os.Rename(file.Name(), filepath.Join(dir, blob.Sha256)); err == nil && absent != nil {
+		metered.charged = 0
+	}
 	s.sweeping.RUnlock()
 	if err != nil {
 		return nil, err
@@ -121,5 +131,6 @@ func (s *Store) removeIfOlder(path string, before time.Time) error {
 	if err != nil || !info.ModTime().Before(before) {
 		return err
 	}
+	s.use(filepath.Base(filepath.Dir(filepath.Dir(path))), -charge(info.Size()))
 	return os.Remove(path)
 }

@@ -25,7 +25,7 @@ func check(t *testing.T, err error) {
 
 func open(t *testing.T, dir string) *Store {
 	t.Helper()
-	s, err := Open(dir)
+	s, err := Open(dir, 1<<30)
 	check(t, err)
 	return s
 }

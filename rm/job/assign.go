@@ -41,12 +41,15 @@ func (j *Job) sendStart(node string, assignment *v1.Assignment) {
 			assignment.Pins = append(assignment.Pins, j.pinFor(node, record))
 		}
 	}
+	j.entrust(node, assignment)
 	j.send(node, &v1.ManagerMessage{Kind: &v1.ManagerMessage_Start{Start: assignment}})
 }
 
 func (j *Job) assignment(a *attempt) (*v1.Assignment, error) {
 	s := a.task.stage
-	assignment := &v1.Assignment{Attempt: a.Id, Capacity: &v1.Capacity{CpuMillis: s.size.CPUMillis, Memory: s.size.Memory}}
+	assignment := &v1.Assignment{Attempt: a.Id, Capacity: &v1.Capacity{
+		CpuMillis: s.size.CPUMillis, Memory: s.size.Memory, Gpus: s.size.GPUs, Disk: s.size.Disk,
+	}}
 	if s.kind == publish {
 		target := jobfile.Target(j.spec, s.published.spec, a.task.index)
 		if target.Credential == "" {
@@ -62,7 +65,7 @@ func (j *Job) assignment(a *attempt) (*v1.Assignment, error) {
 	assignment.Command, assignment.Env, assignment.Resources = expanded.Command, append(expanded.Env, j.environment(a)...), expanded.Resources
 	assignment.Workdir, assignment.Network, assignment.Gated = s.spec.Workdir, s.spec.Network, s.spec.Gang
 	assignment.KeepOutput, assignment.UploadOutput, assignment.Partitions = j.keepsOutput(s), j.uploadsOutput(s), s.partitions()
-	assignment.ReportActivity = s.spec.StallTimeout != nil
+	assignment.ReportActivity, assignment.Secrets, assignment.Root = s.spec.StallTimeout != nil, s.spec.Secrets, s.spec.Root
 	if s.kind == driver {
 		assignment.DriverToken = j.env.Token(j.summary.Id, true)
 	}

@@ -48,6 +48,7 @@ func (j *Job) adopt(t *task, record *v1.AttemptRecord) *attempt {
 	}
 	if j.current(a) && !j.State().Ended() {
 		j.Join(a.Node)
+		j.entrust(a.Node, nil)
 	}
 	if a.live() || a.Stopping {
 		a.claim = j.claimed.PushBack(a)
@@ -151,7 +152,9 @@ func (j *Job) finish(a *attempt, report *v1.Report) {
 		j.checkRecomputed(a)
 	case wasLive:
 		for _, name := range report.Failure.LostAttempts {
-			j.loseOutput(j.attempt(name))
+			if producer := j.attempt(name); producer != nil && t.reads(producer.task) {
+				j.loseOutput(producer)
+			}
 		}
 	}
 }
@@ -231,23 +234,4 @@ func (j *Job) Missing(name string) {
 	} else {
 		j.abandon(a, failure.New(v1.Failure_NODE_LOST, "node %s no longer has it", a.Node))
 	}
-}
-
-// NodeLost gives up on a node: its attempts, its outputs and its cleanup.
-func (j *Job) NodeLost(node string) {
-	// It may have confirmed its cleanup and still owe the result of a killed attempt.
-	for _, a := range j.claimedAttempts() {
-		if a.Node == node {
-			j.abandon(a, failure.New(v1.Failure_NODE_LOST, "node %s was lost", node))
-		}
-	}
-	if !j.nodes[node] {
-		return
-	}
-	j.eachTask(func(t *task) {
-		if winner := t.winner(); winner != nil && winner.Node == node {
-			j.loseOutput(winner)
-		}
-	})
-	j.NodeCleaned(node)
 }

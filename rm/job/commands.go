@@ -56,6 +56,7 @@ func (j *Job) beginRound() {
 	j.record.Round++
 	j.record.Since, j.record.Verdict = j.now(), v1.Job_STATE_UNSPECIFIED
 	j.summary.Outcome, j.summary.Failure, j.summary.FailedAttempt, j.summary.ExitCode, j.summary.Finished = 0, nil, "", 0, nil
+	j.summary.Hint = ""
 	clear(j.faults)
 	j.index()
 	// A cleanup may have undone the setup.

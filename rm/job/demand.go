@@ -29,6 +29,7 @@ func (j *Job) Bid(mayDrive func(scheduler.Size) bool) *Bid {
 		MaxCPUMillis: millis(j.spec.MaxCpus), Pack: j.spec.Placement == v1.JobSpec_PACK, Avoid: j.avoided(),
 	}}
 	add := func(s *stage, demand *scheduler.Demand) {
+		demand.Unfit = unfitFor(s.spec)
 		bid.Demands, bid.stages = append(bid.Demands, demand), append(bid.stages, s)
 	}
 	// Retries come first, whatever their stage.
@@ -51,6 +52,26 @@ func (j *Job) Bid(mayDrive func(scheduler.Size) bool) *Bid {
 		}
 	}
 	return bid
+}
+
+// unfitFor returns what rules nodes out for a stage, or nil if it can run anywhere.
+func unfitFor(spec *v1.StageSpec) func(*scheduler.Node) string {
+	bridged := spec.Network == v1.StageSpec_BRIDGE && !spec.LocalizeOnly
+	if len(spec.NodeLabels) == 0 && !bridged {
+		return nil
+	}
+	keys := slices.Sorted(maps.Keys(spec.NodeLabels))
+	return func(node *scheduler.Node) string {
+		for _, key := range keys {
+			if value, has := node.Labels[key]; !has || value != spec.NodeLabels[key] {
+				return "no label " + key + "=" + spec.NodeLabels[key]
+			}
+		}
+		if bridged && node.BridgeProblem != "" {
+			return "no bridge network: " + node.BridgeProblem
+		}
+		return ""
+	}
 }
 
 func (j *Job) avoided() (nodes []string) {

@@ -75,6 +75,8 @@ type Job struct {
 	used    scheduler.Size
 	// nodes may have something of the job, and must confirm its cleanup.
 	nodes map[string]bool
+	// entrusted has the nodes that were given work, and the credentials that it needed.
+	entrusted map[string]map[string]bool
 	// faults counts the failures that each node is blamed for.
 	faults  map[string]int
 	renewed time.Time

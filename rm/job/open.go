@@ -27,6 +27,9 @@ func CheckFits(nodes []scheduler.Node, spec *v1.StageSpec) error {
 	if why := scheduler.Impossible(nodes, SizeOf(spec), together); why != "" {
 		return refusal.Invalidf("stage %q %s", spec.Name, why)
 	}
+	if spec.Network == v1.StageSpec_BRIDGE && len(nodes) > 0 && !slices.ContainsFunc(nodes, func(n scheduler.Node) bool { return n.BridgeProblem == "" }) {
+		return refusal.Invalidf("stage %q needs a bridge network, and no node can give one (%s: %s)", spec.Name, nodes[0].Name, nodes[0].BridgeProblem)
+	}
 	known := map[string]bool{}
 	for _, node := range nodes {
 		known[node.Name] = len(spec.Nodes) > 0

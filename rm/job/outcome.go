@@ -146,6 +146,9 @@ func (j *Job) setVerdict(verdict v1.Job_State, f *v1.Failure, culprit *attempt) 
 	if culprit != nil {
 		j.summary.FailedAttempt = culprit.Id
 	}
+	if f.GetReason() == v1.Failure_EXIT_CODE && culprit.task.stage.spec.Network == v1.StageSpec_NONE {
+		j.summary.Hint = "the task had no network; if it needs one, use --network bridge, or network: bridge in a job file"
+	}
 }
 
 func (j *Job) abortAttempts() {

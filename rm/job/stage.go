@@ -70,7 +70,7 @@ func (e edge) pipelined() bool { return e.byIndex() && !e.from.spec.Gang && !e.t
 
 // SizeOf is the capacity that each task of a stage takes.
 func SizeOf(spec *v1.StageSpec) scheduler.Size {
-	return scheduler.Size{CPUMillis: millis(spec.Cpu), Memory: spec.Memory}
+	return scheduler.Size{CPUMillis: millis(spec.Cpu), Memory: spec.Memory, GPUs: int64(spec.Gpu), Disk: spec.Disk}
 }
 
 func millis(cpus float64) int64 { return int64(math.Round(cpus * 1000)) }

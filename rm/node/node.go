@@ -4,12 +4,14 @@
 package node
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm/scheduler"
@@ -26,6 +28,7 @@ const (
 	ready        = v1.Node_READY
 	unhealthy    = v1.Node_UNHEALTHY
 	disconnected = v1.Node_DISCONNECTED
+	draining     = v1.Node_DRAINING
 	lost         = v1.Node_LOST
 )
 
@@ -35,6 +38,7 @@ const (
 	register trigger = "Register"
 	healthy  trigger = "Healthy"
 	problem  trigger = "Problem"
+	drain    trigger = "Drain"
 	silent   trigger = "Silent"
 	expire   trigger = "Expire"
 )
@@ -54,15 +58,23 @@ var lifecycle = statemachine.NewTable(disconnected,
 	row(ready, silent, disconnected, (*Registry).announce),
 	row(unhealthy, healthy, ready, (*Registry).announce),
 	row(unhealthy, silent, disconnected, (*Registry).announce),
+	row(ready, drain, draining, (*Registry).announce),
+	row(unhealthy, drain, draining, (*Registry).announce),
+	row(disconnected, drain, draining, (*Registry).announce),
+	row(draining, healthy, ready, (*Registry).announce),
+	row(draining, problem, unhealthy, (*Registry).announce),
+	row(draining, silent, disconnected, (*Registry).announce),
 	row(lost, register, disconnected, (*Registry).announce),
 
-	ignore(register, "it replaces its old self", ready, unhealthy, disconnected),
+	ignore(register, "it replaces its old self", ready, unhealthy, draining, disconnected),
+	ignore(drain, "nothing has changed", draining),
+	ignore(drain, "it must register again", lost),
 	ignore(healthy, "nothing has changed", ready),
 	ignore(healthy, "it must register again", lost),
 	ignore(problem, "nothing has changed", unhealthy),
 	ignore(problem, "it must register again", lost),
 	ignore(silent, "it was already silent", disconnected, lost),
-	ignore(expire, "it is silent first", ready, unhealthy),
+	ignore(expire, "it is silent first", ready, unhealthy, draining),
 	ignore(expire, "it is already lost", lost),
 )
 
@@ -84,6 +96,8 @@ type (
 		Node     string
 		Attempts []string
 	}
+	// Overdue says that a draining node has passed its deadline.
+	Overdue struct{ Node string }
 	// HangUp ends a session.
 	HangUp struct {
 		Session int
@@ -115,6 +129,10 @@ type node struct {
 	attempts       map[string]Claim
 	used, standing scheduler.Size
 	cache          map[string]bool
+	space          *v1.Space
+	// deadline is set while the node is to be drained, and overdue once it has passed.
+	deadline *timestamppb.Timestamp
+	overdue  bool
 }
 
 // Claim is the capacity that one attempt takes.
@@ -131,7 +149,8 @@ func New(now time.Time, lostAfter time.Duration, records []*v1.NodeRecord) *Regi
 		byName: map[string]*node{}, bySession: map[int]*node{}, holders: map[string]map[string]int64{},
 	}
 	for _, record := range records {
-		if n := r.add(now, record.Hello); record.Lost {
+		n := r.add(now, record.Hello)
+		if n.deadline = record.DrainDeadline; record.Lost {
 			n.state = lost
 		}
 	}
@@ -168,12 +187,15 @@ func (r *Registry) fire(n *node, t trigger) {
 func (r *Registry) announce(n *node) { r.emit(Changed{n.identity.Name, n.state}) }
 
 func (r *Registry) save(n *node) {
-	r.emit(statemachine.Record{Key: RecordPrefix + n.identity.Name, Value: &v1.NodeRecord{Hello: n.identity, Lost: n.state == lost}})
+	r.emit(statemachine.Record{Key: RecordPrefix + n.identity.Name, Value: &v1.NodeRecord{Hello: n.identity, Lost: n.state == lost, DrainDeadline: n.deadline}})
 }
 
 // Register starts a node's session, and reports whether the node was let in.
 func (r *Registry) Register(now time.Time, session int, hello *v1.Hello) bool {
-	identity := &v1.Hello{Name: hello.Name, Instance: hello.Instance, Capacity: hello.Capacity, Rack: hello.Rack, Peer: hello.Peer}
+	identity := &v1.Hello{
+		Name: hello.Name, Instance: hello.Instance, Capacity: hello.Capacity, Rack: hello.Rack, Peer: hello.Peer,
+		Labels: hello.Labels, BridgeProblem: hello.BridgeProblem,
+	}
 	n := r.byName[hello.Name]
 	if n != nil && n.state != lost && n.identity.Instance != hello.Instance {
 		r.emit(HangUp{session, fmt.Sprintf("another host is already node %q: choose another --name, or wait until that one is LOST", hello.Name)})
@@ -191,7 +213,7 @@ func (r *Registry) Register(now time.Time, session int, hello *v1.Hello) bool {
 	}
 	r.forgetCache(n)
 	r.ChangeCache(hello.Name, &v1.CacheChange{Added: hello.Cache})
-	r.Heartbeat(now, hello.Name, hello.Problem)
+	r.Heartbeat(now, hello.Name, &v1.Heartbeat{Problem: hello.Problem})
 	return true
 }
 
@@ -212,12 +234,21 @@ func (r *Registry) Disconnect(session int) {
 }
 
 // Heartbeat notes that a node is alive, and what is wrong with it.
-func (r *Registry) Heartbeat(now time.Time, name, trouble string) {
+func (r *Registry) Heartbeat(now time.Time, name string, beat *v1.Heartbeat) {
 	n := r.byName[name]
-	if n.lastSeen, n.problem = now, trouble; trouble == "" {
-		r.fire(n, healthy)
-	} else {
+	n.lastSeen, n.problem, n.space = now, beat.Problem, cmp.Or(beat.Space, n.space)
+	r.judge(n)
+}
+
+// judge sets the state of a node that is being heard from.
+func (r *Registry) judge(n *node) {
+	switch {
+	case n.problem != "":
 		r.fire(n, problem)
+	case n.deadline != nil:
+		r.fire(n, drain)
+	default:
+		r.fire(n, healthy)
 	}
 }
 
@@ -235,6 +266,10 @@ func (r *Registry) Tick(now time.Time) {
 		}
 		if now.Sub(n.lastSeen) > r.lostAfter {
 			r.fire(n, expire)
+		}
+		if n.deadline != nil && !n.overdue && now.After(n.deadline.AsTime()) {
+			n.overdue = true
+			r.emit(Overdue{n.identity.Name})
 		}
 	}
 }

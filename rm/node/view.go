@@ -28,7 +28,10 @@ func (r *Registry) Session(name string) int {
 
 // Attempts lists what a node is believed to have.
 func (r *Registry) Attempts(name string) []string {
-	return slices.Sorted(maps.Keys(r.byName[name].attempts))
+	if n := r.byName[name]; n != nil {
+		return slices.Sorted(maps.Keys(n.attempts))
+	}
+	return nil
 }
 
 // Peer returns how to reach a node, or nil if it is unknown or lost. The caller must not change it.
@@ -42,16 +45,18 @@ func (r *Registry) Peer(name string) *v1.Peer {
 // Holders returns the size of a cache key on each node that has it. The caller must not change it.
 func (r *Registry) Holders(key string) map[string]int64 { return r.holders[key] }
 
-var away = map[v1.Node_State]string{unhealthy: "unhealthy", disconnected: "not connected", lost: "lost"}
+var away = map[v1.Node_State]string{unhealthy: "unhealthy", draining: "draining", disconnected: "not connected", lost: "lost"}
 
 // Nodes returns the nodes as the scheduler sees them.
 func (r *Registry) Nodes() []scheduler.Node {
 	nodes := make([]scheduler.Node, len(r.nodes))
 	for i, n := range r.nodes {
-		capacity := scheduler.Size{CPUMillis: n.identity.Capacity.GetCpuMillis(), Memory: n.identity.Capacity.GetMemory()}
+		c := n.identity.Capacity
 		nodes[i] = scheduler.Node{
 			Name: n.identity.Name, Rack: n.identity.Rack, Away: away[n.state],
-			Capacity: capacity, Used: n.used, Standing: n.standing,
+			Labels: n.identity.Labels, BridgeProblem: n.identity.BridgeProblem,
+			Capacity: scheduler.Size{CPUMillis: c.GetCpuMillis(), Memory: c.GetMemory(), GPUs: c.GetGpus(), Disk: c.GetDisk()},
+			Used:     n.used, Standing: n.standing,
 		}
 	}
 	return nodes
@@ -65,8 +70,8 @@ func (r *Registry) List(from string, limit int) (nodes []*v1.Node, next string) 
 		}
 		view := &v1.Node{
 			Name: n.identity.Name, State: n.state, Rack: n.identity.Rack, Capacity: n.identity.Capacity,
-			Used:       &v1.Capacity{CpuMillis: n.used.CPUMillis, Memory: n.used.Memory},
-			Containers: int32(len(n.attempts)), LastSeen: timestamppb.New(n.lastSeen),
+			Used:       &v1.Capacity{CpuMillis: n.used.CPUMillis, Memory: n.used.Memory, Gpus: n.used.GPUs, Disk: n.used.Disk},
+			Containers: int32(len(n.attempts)), LastSeen: timestamppb.New(n.lastSeen), Labels: n.identity.Labels, Space: n.space,
 		}
 		if n.state == unhealthy {
 			view.Problem = n.problem
@@ -79,5 +84,16 @@ func (r *Registry) List(from string, limit int) (nodes []*v1.Node, next string) 
 // Connected reports whether a node's messages arrive.
 func (r *Registry) Connected(name string) bool {
 	n := r.byName[name]
-	return n != nil && (n.state == ready || n.state == unhealthy)
+	return n != nil && (n.state == ready || n.state == unhealthy || n.state == draining)
 }
+
+// State returns a node's state, or STATE_UNSPECIFIED for an unknown one.
+func (r *Registry) State(name string) v1.Node_State {
+	if n := r.byName[name]; n != nil {
+		return n.state
+	}
+	return v1.Node_STATE_UNSPECIFIED
+}
+
+// Problem says why a node is unhealthy, or is empty.
+func (r *Registry) Problem(name string) string { return r.byName[name].problem }

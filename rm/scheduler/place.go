@@ -89,11 +89,11 @@ func (s *search) place(c *cluster) (short bool) {
 		s.Refusal.Reason = "the job is at its max_cpus"
 		return false
 	}
-	if refusal, full := c.full[s.Size]; full {
+	if refusal, full := c.full[s.Size]; full && s.Unfit == nil {
 		s.Refusal = refusal
 		return true
 	}
-	if !slices.ContainsFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) }) {
+	if s.Unfit == nil && !slices.ContainsFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) }) {
 		s.Refusal = refuse(c, s.Size, func(*slot) string { return "" })
 		s.Refusal.Full = true
 		c.full[s.Size] = s.Refusal
@@ -107,6 +107,10 @@ func (s *search) place(c *cluster) (short bool) {
 
 // placeOne prefers a task that loses nothing by starting now to one that has waited long enough.
 func (s *search) placeOne(c *cluster) (short bool) {
+	if !slices.ContainsFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) && s.unfit(n) == "" }) {
+		s.Refusal = refuse(c, s.Size, s.unfit)
+		return true
+	}
 	chosen, forLocality := -1, false
 	var target *slot
 	for i := range lookahead {
@@ -143,7 +147,7 @@ func (s *search) take(task Task, node *slot) {
 func (s *search) placeGang(c *cluster) (placed bool) {
 	room := 0
 	for _, n := range c.nodes {
-		if n.Away == "" {
+		if n.Away == "" && s.unfit(n) == "" {
 			room += s.Size.Times(n.free(), s.Count)
 		}
 	}
@@ -157,7 +161,7 @@ func (s *search) placeGang(c *cluster) (placed bool) {
 		node, _ := s.choose(c, task)
 		if node == nil {
 			// Members must start together, so they take a node that they would rather avoid before they wait.
-			at := slices.IndexFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) && task.mayUse(n) })
+			at := slices.IndexFunc(c.nodes, func(n *slot) bool { return n.Away == "" && s.Size.Fits(n.free()) && s.firm(task, n) == "" })
 			if at < 0 {
 				for _, n := range taken {
 					n.Used = n.Used.Minus(s.Size)
@@ -173,19 +177,27 @@ func (s *search) placeGang(c *cluster) (placed bool) {
 	return true
 }
 
-func (t Task) mayUse(n *slot) bool { return t.Only == "" || t.Only == n.Name }
+func (s *search) unfit(n *slot) string {
+	if s.Unfit == nil {
+		return ""
+	}
+	return s.Unfit(&n.Node)
+}
+
+// firm returns what keeps a task off a node even if there is no other.
+func (s *search) firm(task Task, n *slot) string {
+	switch {
+	case task.Only != "" && task.Only != n.Name:
+		return "the task is for another node"
+	case n.Name == task.Never:
+		return "the task already runs there"
+	}
+	return s.unfit(n)
+}
 
 // objections returns what keeps a task off each node, other than room.
 func (s *search) objections(c *cluster, task Task) func(*slot) string {
-	firm := func(n *slot) string {
-		switch {
-		case !task.mayUse(n):
-			return "the task is for another node"
-		case n.Name == task.Never:
-			return "the task already runs there"
-		}
-		return ""
-	}
+	firm := func(n *slot) string { return s.firm(task, n) }
 	all := func(n *slot) string {
 		switch {
 		case slices.Contains(s.job.avoid, n.Name):
@@ -244,7 +256,7 @@ func (s *search) reserve(c *cluster) (reserved bool) {
 	var candidates []*slot
 	room := 0
 	for _, n := range c.nodes {
-		if n.couldTake(s.Size) && (s.Together || objection(n) == "") {
+		if n.couldTake(s.Size) && (s.Together && s.unfit(n) == "" || objection(n) == "") {
 			candidates = append(candidates, n)
 			room += s.Size.Times(n.Capacity.Minus(n.Standing), s.needed())
 		}
@@ -257,7 +269,7 @@ func (s *search) reserve(c *cluster) (reserved bool) {
 		member, _ := s.task(i)
 		var closest *slot
 		for _, n := range candidates {
-			if member.mayUse(n) && s.Size.Fits(n.Capacity.Minus(n.Standing).Minus(n.reserved)) && (closest == nil || lacking(n) < lacking(closest)) {
+			if s.firm(member, n) == "" && s.Size.Fits(n.Capacity.Minus(n.Standing).Minus(n.reserved)) && (closest == nil || lacking(n) < lacking(closest)) {
 				closest = n
 			}
 		}

@@ -3,16 +3,7 @@ package scheduler
 import (
 	"fmt"
 	"slices"
-	"strconv"
-
-	"github.com/bobbin-run/bobbin/api/units"
 )
-
-func (s Size) String() string {
-	return fmt.Sprintf("%s CPU and %s", cpus(s.CPUMillis), units.FormatBytes(s.Memory))
-}
-
-func cpus(millis int64) string { return strconv.FormatFloat(float64(millis)/1000, 'f', -1, 64) }
 
 // refuse counts each node under the first requirement that rules it out.
 func refuse(c *cluster, size Size, objection func(*slot) string) Refusal {
@@ -31,24 +22,22 @@ func refuse(c *cluster, size Size, objection func(*slot) string) Refusal {
 		}
 		refusal.RuledOut[at].Nodes++
 	}
+	if c.usable > 0 && !slices.ContainsFunc(c.nodes, func(n *slot) bool { return n.Away == "" && objection(n) == "" }) {
+		first := c.nodes[slices.IndexFunc(c.nodes, func(n *slot) bool { return n.Away == "" })]
+		refusal.Reason = fmt.Sprintf("no ready node may run it (%s: %s)", first.Name, objection(first))
+	}
 	return refusal
 }
 
 func ruleOut(n *slot, size Size, objection func(*slot) string) string {
-	unreserved := n.Capacity.Minus(n.Used)
-	switch {
-	case n.Away != "":
+	if n.Away != "" {
 		return n.Away
-	case size.Memory > n.Capacity.Memory:
-		return "too little memory in all"
-	case size.CPUMillis > n.Capacity.CPUMillis:
-		return "too few CPUs in all"
-	case objection(n) != "":
-		return objection(n)
-	case size.Memory > unreserved.Memory:
-		return "not enough free memory"
-	case size.CPUMillis > unreserved.CPUMillis:
-		return "not enough free CPU"
+	} else if i, lacking := size.lacks(n.Capacity); lacking {
+		return dimensions[i].few + " in all"
+	} else if why := objection(n); why != "" {
+		return why
+	} else if i, lacking := size.lacks(n.Capacity.Minus(n.Used)); lacking {
+		return "not enough free " + dimensions[i].noun
 	}
 	return "reserved for work that is ahead in the queue"
 }
@@ -63,19 +52,18 @@ func Impossible(nodes []Node, size Size, together int) string {
 	var largest Size
 	room := 0
 	for _, n := range nodes {
-		largest = Size{max(largest.CPUMillis, n.Capacity.CPUMillis), max(largest.Memory, n.Capacity.Memory)}
-		room += size.Times(n.Capacity, together)
+		c := n.Capacity
+		largest = Size{max(largest.CPUMillis, c.CPUMillis), max(largest.Memory, c.Memory), max(largest.GPUs, c.GPUs), max(largest.Disk, c.Disk)}
+		room += size.Times(c, together)
 	}
-	switch {
+	switch i, lacking := size.lacks(largest); {
 	case len(nodes) == 0 || room >= together:
 		return ""
-	case size.Memory > largest.Memory:
-		return fmt.Sprintf("needs %s a task, and the largest node has %s: lower memory or add a node",
-			units.FormatBytes(size.Memory), units.FormatBytes(largest.Memory))
-	case size.CPUMillis > largest.CPUMillis:
-		return fmt.Sprintf("needs %s CPUs a task, and the largest node has %s: lower cpu or add a node", cpus(size.CPUMillis), cpus(largest.CPUMillis))
+	case lacking:
+		d := dimensions[i]
+		return fmt.Sprintf("needs %s a task, and the largest node has %s: lower %s or add a node", d.format(size.amounts()[i]), d.format(largest.amounts()[i]), d.key)
 	case room == 0:
-		return fmt.Sprintf("needs %s a task, and no node has both: lower cpu or memory, or add a node", size)
+		return fmt.Sprintf("needs %s a task, and no one node has all that: ask for less, or add a node", size)
 	}
 	return fmt.Sprintf("is a gang of %d tasks, and the nodes hold %d at once: lower tasks, cpu or memory, or add a node", together, room)
 }

@@ -6,43 +6,6 @@ import (
 	"time"
 )
 
-// Size is an amount of capacity.
-type Size struct {
-	CPUMillis, Memory int64
-}
-
-// Plus adds two sizes.
-func (s Size) Plus(other Size) Size {
-	return Size{s.CPUMillis + other.CPUMillis, s.Memory + other.Memory}
-}
-
-// Minus subtracts a size. The result may be negative.
-func (s Size) Minus(other Size) Size {
-	return Size{s.CPUMillis - other.CPUMillis, s.Memory - other.Memory}
-}
-
-// Fits reports whether s fits in room. Nothing fits anywhere.
-func (s Size) Fits(room Size) bool {
-	return s.CPUMillis <= max(room.CPUMillis, 0) && s.Memory <= max(room.Memory, 0)
-}
-
-// Share is the larger of the two fractions that s is of whole.
-func (s Size) Share(whole Size) float64 {
-	return max(float64(s.CPUMillis)/float64(max(whole.CPUMillis, 1)), float64(s.Memory)/float64(max(whole.Memory, 1)))
-}
-
-// Times is how many of s fit in room, up to limit.
-func (s Size) Times(room Size, limit int) int {
-	times := int64(limit)
-	if s.CPUMillis > 0 {
-		times = min(times, room.CPUMillis/s.CPUMillis)
-	}
-	if s.Memory > 0 {
-		times = min(times, room.Memory/s.Memory)
-	}
-	return int(max(times, 0))
-}
-
 // Node is a place for tasks.
 type Node struct {
 	Name, Rack     string
@@ -51,6 +14,9 @@ type Node struct {
 	Standing Size
 	// Away says why the node takes no work, if so.
 	Away string
+	// These mean something only to a demand's Unfit.
+	Labels        map[string]string
+	BridgeProblem string
 }
 
 // Pool is a share of the cluster. The zero value is a FIFO pool of weight 1.
@@ -85,6 +51,8 @@ type Demand struct {
 	Together bool
 	// Spare demands take only what nobody else wants, and reserve nothing.
 	Spare bool
+	// Unfit says what rules a node out for all the tasks, if anything. It may be nil.
+	Unfit func(*Node) string
 	// Waited is how long ago the demand first passed up a free node for one with its inputs.
 	Waited time.Duration
 	// Next yields the tasks, the most urgent first. It is called only as far as needed.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"strings"
+	"time"
 
 	"connectrpc.com/connect/v2"
 
@@ -12,6 +13,7 @@ import (
 	rpc "github.com/bobbin-run/bobbin/api/v1/v1connect"
 	"github.com/bobbin-run/bobbin/internal/serve"
 	"github.com/bobbin-run/bobbin/rm/auth"
+	"github.com/bobbin-run/bobbin/rm/job"
 	"github.com/bobbin-run/bobbin/rm/refusal"
 	"github.com/bobbin-run/bobbin/statemachine"
 )
@@ -21,42 +23,60 @@ const (
 	drivers = people | auth.Driver
 )
 
-// allowed says who may make each call at all. The handlers check whose job, blob or entry it is.
-var allowed = map[string]auth.Role{
-	rpc.JobServiceSubmitJobProcedure:         people,
-	rpc.JobServiceListJobsProcedure:          people,
-	rpc.JobServiceRetryJobProcedure:          people,
-	rpc.JobServiceDeleteJobProcedure:         people,
-	rpc.JobServiceGetJobProcedure:            drivers,
-	rpc.JobServiceListTasksProcedure:         drivers,
-	rpc.JobServiceWaitJobProcedure:           drivers,
-	rpc.JobServiceWatchJobProcedure:          drivers,
-	rpc.JobServiceCancelJobProcedure:         drivers,
-	rpc.JobServiceExplainJobProcedure:        drivers,
-	rpc.JobServiceReadLogsProcedure:          drivers,
-	rpc.JobServiceRequestContainersProcedure: drivers,
-	rpc.JobServiceReleaseContainersProcedure: drivers,
-	rpc.JobServiceRenewLeaseProcedure:        drivers,
-	rpc.JobServiceCloseJobProcedure:          drivers,
+// policy is how one call is let in. The handlers check whose job, blob or entry it is.
+type policy struct {
+	roles auth.Role
+	// audited calls change something, or read what a task wrote.
+	audited bool
+	// large calls may have requests of more than smallRequest.
+	large bool
+}
 
-	rpc.NodeServiceListNodesProcedure:   people,
-	rpc.NodeServiceListCacheProcedure:   people,
-	rpc.NodeServiceEvictCacheProcedure:  people,
-	rpc.NodeServiceVerifyCacheProcedure: people,
+var policies = map[string]policy{
+	rpc.JobServiceSubmitJobProcedure:         {roles: people, audited: true, large: true},
+	rpc.JobServiceListJobsProcedure:          {roles: people},
+	rpc.JobServiceRetryJobProcedure:          {roles: people, audited: true},
+	rpc.JobServiceDeleteJobProcedure:         {roles: people, audited: true},
+	rpc.JobServiceGetJobProcedure:            {roles: drivers},
+	rpc.JobServiceListTasksProcedure:         {roles: drivers},
+	rpc.JobServiceWaitJobProcedure:           {roles: drivers},
+	rpc.JobServiceWatchJobProcedure:          {roles: drivers},
+	rpc.JobServiceCancelJobProcedure:         {roles: drivers, audited: true},
+	rpc.JobServiceExplainJobProcedure:        {roles: drivers},
+	rpc.JobServiceReadLogsProcedure:          {roles: drivers, audited: true, large: true},
+	rpc.JobServiceRequestContainersProcedure: {roles: drivers, audited: true, large: true},
+	rpc.JobServiceReleaseContainersProcedure: {roles: drivers, audited: true, large: true},
+	rpc.JobServiceRenewLeaseProcedure:        {roles: drivers},
+	rpc.JobServiceCloseJobProcedure:          {roles: drivers, audited: true},
 
-	rpc.BlobServiceHasBlobProcedure:   people,
-	rpc.BlobServiceWriteBlobProcedure: people | auth.Node,
-	rpc.BlobServiceReadBlobProcedure:  drivers | auth.Worker,
+	rpc.NodeServiceListNodesProcedure:       {roles: people},
+	rpc.NodeServiceListCacheProcedure:       {roles: people},
+	rpc.NodeServiceEvictCacheProcedure:      {roles: people, audited: true},
+	rpc.NodeServiceVerifyCacheProcedure:     {roles: people, audited: true},
+	rpc.NodeServiceCreateJoinTokenProcedure: {roles: auth.Admin, audited: true},
+	rpc.NodeServiceDrainNodeProcedure:       {roles: auth.Admin, audited: true},
+	rpc.NodeServiceResumeNodeProcedure:      {roles: auth.Admin, audited: true},
+	rpc.NodeServiceRemoveNodeProcedure:      {roles: auth.Admin, audited: true},
 
-	rpc.UserServiceAddUserProcedure:          auth.Admin,
-	rpc.UserServiceListUsersProcedure:        auth.Admin,
-	rpc.UserServiceSetCredentialProcedure:    people,
-	rpc.UserServiceListCredentialsProcedure:  people,
-	rpc.UserServiceRemoveCredentialProcedure: people,
+	rpc.BlobServiceHasBlobProcedure:   {roles: people},
+	rpc.BlobServiceWriteBlobProcedure: {roles: people | auth.Node, audited: true},
+	rpc.BlobServiceReadBlobProcedure:  {roles: drivers | auth.Worker, audited: true},
 
-	rpc.AgentServiceConnectProcedure:       auth.Node,
-	rpc.AgentServiceAnswerProcedure:        auth.Node,
-	rpc.AgentServiceGetCredentialProcedure: auth.Node,
+	rpc.UserServiceWhoAmIProcedure:           {roles: people},
+	rpc.UserServiceAddUserProcedure:          {roles: auth.Admin, audited: true},
+	rpc.UserServiceListUsersProcedure:        {roles: auth.Admin},
+	rpc.UserServiceChangeGrantsProcedure:     {roles: auth.Admin, audited: true},
+	rpc.UserServiceRevokeTokenProcedure:      {roles: auth.Admin, audited: true},
+	rpc.UserServiceRemoveUserProcedure:       {roles: auth.Admin, audited: true},
+	rpc.UserServiceSetCredentialProcedure:    {roles: people, audited: true},
+	rpc.UserServiceListCredentialsProcedure:  {roles: people},
+	rpc.UserServiceRemoveCredentialProcedure: {roles: people, audited: true},
+
+	rpc.AgentServiceJoinProcedure:          {roles: auth.Joiner, audited: true},
+	rpc.AgentServiceRenewIdentityProcedure: {roles: auth.Node, audited: true},
+	rpc.AgentServiceConnectProcedure:       {roles: auth.Node, large: true},
+	rpc.AgentServiceAnswerProcedure:        {roles: auth.Node, large: true},
+	rpc.AgentServiceGetCredentialProcedure: {roles: auth.Node, audited: true},
 }
 
 type callerKey struct{}
@@ -64,24 +84,68 @@ type callerKey struct{}
 // callerOf returns who makes a call. Connect's handlers can be given it in no other way.
 func callerOf(ctx context.Context) auth.Caller { return ctx.Value(callerKey{}).(auth.Caller) }
 
-// guard lets a call in, and turns its error into the API's.
+// guard lets a call in, turns its error into the API's, and audits it.
 func (m *manager) guard(next connect.ServerFunc) connect.ServerFunc {
 	return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
-		caller, known := m.auth.Identify(serve.Token(ctx))
-		if known && caller.Job != "" {
-			caller.User, known = m.owner(caller.Job)
+		rules := policies[spec.Procedure]
+		if strings.HasPrefix(spec.Procedure, "/grpc.reflection.") {
+			rules.roles = drivers
 		}
-		switch {
-		case !known:
-			return connect.NewError(connect.CodeUnauthenticated, "the manager does not know this token")
-		case strings.HasPrefix(spec.Procedure, "/grpc.reflection."):
-		case allowed[spec.Procedure] == auth.Admin && caller.Role == auth.User:
-			return connect.NewError(connect.CodePermissionDenied, "only administrators may do that")
-		case allowed[spec.Procedure]&caller.Role == 0:
-			return connect.NewError(connect.CodePermissionDenied, "this kind of token may not call "+spec.Procedure)
+		caller, err := m.authorize(serve.Token(ctx), spec.Procedure, rules.roles)
+		if err != nil {
+			m.audit.denied(ctx, caller, spec.Procedure, err)
+			return err
 		}
-		return apiError(ctx, spec, next(context.WithValue(ctx, callerKey{}, caller), spec, stream))
+		ctx, cancel := context.WithCancel(context.WithValue(ctx, callerKey{}, caller))
+		defer cancel()
+		defer context.AfterFunc(caller.Valid, cancel)()
+		call := func(stream connect.ServerStream) error {
+			// The blobs that nodes and workers move for a job are that job's doing, which is already on record.
+			if !rules.audited || caller.Role&drivers == 0 && strings.HasPrefix(spec.Procedure, "/"+rpc.BlobServiceName) {
+				return next(ctx, spec, stream)
+			}
+			audited := &auditedStream{ServerStream: stream}
+			err := apiError(ctx, spec, next(ctx, spec, audited))
+			m.audit.write(ctx, caller, spec.Procedure, audited.object, err)
+			return err
+		}
+		if caller.Role&drivers == 0 {
+			return apiError(ctx, spec, call(stream))
+		}
+		return apiError(ctx, spec, m.limits.admit(ctx, caller.User.Name, rules.large, stream, call))
 	}
+}
+
+func (m *manager) authorize(token, procedure string, roles auth.Role) (auth.Caller, error) {
+	caller, err := m.auth.Identify(time.Now(), token)
+	if err == nil && caller.Job != "" {
+		var active bool
+		if caller.User, active = m.owner(caller.Job); !active {
+			err = errors.New("the token's job has ended")
+		}
+	}
+	switch {
+	case err != nil:
+		return caller, connect.NewError(connect.CodeUnauthenticated, err.Error())
+	case roles == auth.Admin && caller.Role == auth.User:
+		return caller, connect.NewError(connect.CodePermissionDenied, "only administrators may do that")
+	case roles&caller.Role == 0:
+		return caller, connect.NewError(connect.CodePermissionDenied, "this kind of token may not call "+procedure)
+	}
+	return caller, nil
+}
+
+// assigned returns the owner of a job whose work was given to a node, if also is true of the job.
+func (m *manager) assigned(node, name string, also func(*job.Job) bool) (owner *v1.User, err error) {
+	err = m.dispatcher.Query(func() {
+		if j := m.core.Job(name); j != nil && j.Given(node) && also(j) {
+			owner = j.User()
+		}
+	})
+	if err == nil && owner == nil {
+		err = refusal.NotFoundf("node %s has no work of %.80s that needs this", node, name)
+	}
+	return owner, err
 }
 
 // owner returns the user of a job that has not ended.

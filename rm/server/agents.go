@@ -16,6 +16,7 @@ import (
 	"github.com/bobbin-run/bobbin/internal/serve"
 	"github.com/bobbin-run/bobbin/rm"
 	"github.com/bobbin-run/bobbin/rm/blob"
+	"github.com/bobbin-run/bobbin/rm/job"
 	"github.com/bobbin-run/bobbin/rm/refusal"
 )
 
@@ -26,14 +27,14 @@ var nodeName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$`)
 
 type agentService struct{ *manager }
 
-func checkHello(hello *v1.Hello) error {
+func checkHello(node string, hello *v1.Hello) error {
 	switch {
 	case hello == nil || hello.Peer == nil || hello.Capacity == nil:
 		return refusal.Invalidf("a node's stream must start with a whole Hello")
 	case hello.Protocol != v1.Protocol:
 		return refusal.WrongStatef("the agent speaks protocol %d and the manager %d: upgrade the older one", hello.Protocol, v1.Protocol)
-	case !nodeName.MatchString(hello.Name):
-		return refusal.Invalidf("%q cannot be a node's name: use letters, digits, dots, dashes and underscores", hello.Name)
+	case hello.Name != node || hello.Peer.Node != node:
+		return refusal.Forbiddenf("this identity is that of node %s", node)
 	}
 	return nil
 }
@@ -43,7 +44,7 @@ func (s agentService) Connect(ctx context.Context, stream v1connect.AgentService
 	if err != nil {
 		return err
 	}
-	if err := checkHello(first.GetHello()); err != nil {
+	if err := checkHello(callerOf(ctx).Node, first.GetHello()); err != nil {
 		return err
 	}
 	ctx, end := context.WithCancelCause(ctx)
@@ -54,11 +55,11 @@ func (s agentService) Connect(ctx context.Context, stream v1connect.AgentService
 	var receiving sync.WaitGroup
 	defer receiving.Wait()
 	defer serve.StopReceiving(ctx)
-	receiving.Go(func() { end(s.receive(session, stream)) })
+	receiving.Go(func() { end(s.receive(session, callerOf(ctx).Node, stream)) })
 	return outbox.Drain(ctx, stream.Send)
 }
 
-func (s agentService) receive(session int, stream v1connect.AgentServiceConnectServerStream) error {
+func (s agentService) receive(session int, node string, stream v1connect.AgentServiceConnectServerStream) error {
 	var storing errgroup.Group
 	storing.SetLimit(maxStoring)
 	defer func() { _ = storing.Wait() }()
@@ -72,7 +73,7 @@ func (s agentService) receive(session int, stream v1connect.AgentServiceConnectS
 		case len(message.GetReport().GetInlineBlobs()) > 0:
 			// A result is its attempt's last message, so others may overtake it.
 			storing.Go(func() error {
-				s.storeInline(message.GetReport())
+				s.storeInline(node, message.GetReport())
 				s.dispatcher.Post(rm.FromNode{Session: session, Message: message})
 				return nil
 			})
@@ -83,12 +84,12 @@ func (s agentService) receive(session int, stream v1connect.AgentServiceConnectS
 }
 
 // storeInline moves a result's bytes to the blob store, so that they pass neither the dispatcher nor the store.
-func (s agentService) storeInline(report *v1.Report) {
+func (s agentService) storeInline(node string, report *v1.Report) {
 	inline := report.InlineBlobs
 	report.InlineBlobs = nil
 	jobID, _ := id.JobOf(report.Attempt)
-	owner, active := s.owner(jobID.String())
-	if !active {
+	owner, err := s.assigned(node, jobID.String(), func(j *job.Job) bool { return j.Attempt(report.Attempt).GetNode() == node })
+	if err != nil {
 		return
 	}
 	var writes errgroup.Group
@@ -118,10 +119,11 @@ func (s agentService) Answer(ctx context.Context, stream v1connect.AgentServiceA
 	return nil
 }
 
-func (s agentService) GetCredential(_ context.Context, request *v1.GetCredentialRequest) (*v1.GetCredentialResponse, error) {
-	owner, active := s.owner(request.Job)
-	if !active {
-		return nil, refusal.NotFoundf("%s is not running", request.Job)
+func (s agentService) GetCredential(ctx context.Context, request *v1.GetCredentialRequest) (*v1.GetCredentialResponse, error) {
+	node := callerOf(ctx).Node
+	owner, err := s.assigned(node, request.Job, func(j *job.Job) bool { return j.Entrusts(node, request.Name) })
+	if err != nil {
+		return nil, err
 	}
 	credential, err := s.auth.Reveal(owner.Name, request.Name, request.Source)
 	return &v1.GetCredentialResponse{Credential: credential}, err

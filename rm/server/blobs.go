@@ -12,6 +12,7 @@ import (
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
 	"github.com/bobbin-run/bobbin/rm/auth"
 	"github.com/bobbin-run/bobbin/rm/blob"
+	"github.com/bobbin-run/bobbin/rm/job"
 	"github.com/bobbin-run/bobbin/rm/refusal"
 )
 
@@ -31,9 +32,9 @@ func (s blobService) WriteBlob(ctx context.Context, stream v1connect.BlobService
 	caller := callerOf(ctx)
 	shelf := blob.Shelf{Owner: caller.User.GetName()}
 	if caller.Role == auth.Node {
-		owner, active := s.owner(first.Job)
-		if !active {
-			return nil, refusal.NotFoundf("%s is not running", first.Job)
+		owner, err := s.assigned(caller.Node, first.Job, func(*job.Job) bool { return true })
+		if err != nil {
+			return nil, err
 		}
 		shelf = blob.Shelf{Owner: owner.Name, Job: first.Job}
 	}

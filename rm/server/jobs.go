@@ -177,6 +177,9 @@ func (s jobService) whileEnded(ctx context.Context, name string, act func(ref, j
 func (s jobService) RetryJob(ctx context.Context, request *v1.RetryJobRequest) (*v1.RetryJobResponse, error) {
 	response := &v1.RetryJobResponse{}
 	return response, s.whileEnded(ctx, request.Job, func(_ ref, saved job.Saved) error {
+		if err := s.checkJob(saved.Job.User.Name, saved.Spec, true); err != nil {
+			return err
+		}
 		credentials, err := s.prefixedCredentials(saved.Job.User.Name)
 		if err != nil {
 			return err

@@ -6,23 +6,19 @@ package server
 import (
 	"context"
 	"crypto/tls"
-	"errors"
 	"log/slog"
 	"net"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
 
 	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
 	"connectrpc.com/grpcreflect/v2"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bobbin-run/bobbin/api/client"
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
-	"github.com/bobbin-run/bobbin/internal/atomicfile"
-	"github.com/bobbin-run/bobbin/internal/config"
-	"github.com/bobbin-run/bobbin/internal/pki"
 	"github.com/bobbin-run/bobbin/internal/serve"
 	"github.com/bobbin-run/bobbin/internal/store"
 	"github.com/bobbin-run/bobbin/rm"
@@ -33,13 +29,6 @@ import (
 	"github.com/bobbin-run/bobbin/statemachine"
 )
 
-// Files that a manager writes for others.
-const (
-	AdminConfigFile = "client.yaml"
-	JoinTokenFile   = "join-token"
-	CAFile          = "ca.crt"
-)
-
 const tickInterval = 100 * time.Millisecond
 
 // Config is a manager's settings.
@@ -47,10 +36,16 @@ type Config struct {
 	Dir      string
 	Listener net.Listener
 	// Address is what clients and agents dial. The certificate is also good for Hosts.
-	Address  string
-	Hosts    []string
-	FirstUID uint32
-	Policy   rm.Config
+	Address string
+	Hosts   []string
+	TLS     TLSFiles
+	Policy  rm.Config
+
+	FirstUID         uint32
+	IdentityLifetime time.Duration
+	// UserRate is in calls a second.
+	UserRate    float64
+	UploadQuota int64
 }
 
 type dispatcher = statemachine.Dispatcher[rm.Event, rm.Output]
@@ -63,6 +58,10 @@ type manager struct {
 	blobs      *blob.Store
 	jobs       *jobs
 	sessions   *sessions
+	audit      *auditLog
+	limits     *limits
+	// where is how others reach this manager. It has no token.
+	where client.Config
 	// owners has the *v1.User of each job that has not ended.
 	owners sync.Map
 }
@@ -78,8 +77,12 @@ func Run(ctx context.Context, c Config) error {
 	if err != nil {
 		return err
 	}
-	certificate, err := introduce(c, m.auth)
-	if err != nil {
+	defer m.audit.file.Close()
+	var certificate tls.Certificate
+	if certificate, m.where, err = certify(c); err != nil {
+		return err
+	}
+	if err := introduce(c.Dir, m.where, m.auth); err != nil {
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
@@ -89,8 +92,8 @@ func Run(ctx context.Context, c Config) error {
 		if _, err := m.dispatcher.Ask(rm.Settle{}); err != nil {
 			return nil
 		}
-		slog.Info("manager started", "address", c.Address)
-		return serve.Connect(ctx, c.Listener, certificate, m.services())
+		slog.Info("manager started", "address", c.Address, "administrator", filepath.Join(c.Dir, AdminConfigFile))
+		return serve.Connect(ctx, c.Listener, certificate, m.services(), connecthttp.WithConditionalOptions(requestSize))
 	})
 	group.Go(func() error {
 		m.jobs.sweepUploads(ctx, m.blobs)
@@ -100,11 +103,13 @@ func Run(ctx context.Context, c Config) error {
 }
 
 func open(c Config, records *store.Store) (m *manager, err error) {
-	m = &manager{sessions: newSessions()}
-	if m.auth, err = auth.Open(records, filepath.Join(c.Dir, "secret.key"), c.FirstUID); err != nil {
+	m = &manager{sessions: newSessions(), limits: &limits{callsPerSecond: c.UserRate, byUser: map[string]*allowance{}}}
+	if m.auth, err = auth.Open(records, auth.Config{
+		SecretPath: filepath.Join(c.Dir, "secret.key"), FirstUID: c.FirstUID, IdentityLifetime: c.IdentityLifetime,
+	}); err != nil {
 		return nil, err
 	}
-	if m.blobs, err = blob.Open(filepath.Join(c.Dir, "blobs")); err != nil {
+	if m.blobs, err = blob.Open(filepath.Join(c.Dir, "blobs"), c.UploadQuota); err != nil {
 		return nil, err
 	}
 	saved, err := loadActive(records)
@@ -117,36 +122,8 @@ func open(c Config, records *store.Store) (m *manager, err error) {
 		Step: m.core.Step, Settle: rm.Settle{}, Tick: rm.Tick{}, Interval: tickInterval, Commit: records.Commit, Perform: m.perform,
 	})
 	m.jobs = newJobs(m.dispatcher, m.core, records)
-	return m, nil
-}
-
-// introduce writes what clients and agents need to reach the manager, and returns its certificate.
-func introduce(c Config, users *auth.Registry) (certificate tls.Certificate, err error) {
-	ca, err := pki.SelfSigned(filepath.Join(c.Dir, "ca.key"), "Bobbin CA")
-	if err != nil {
-		return certificate, err
-	}
-	adminPath := filepath.Join(c.Dir, AdminConfigFile)
-	// Whoever can write this directory is the administrator, so a missing token is simply replaced.
-	admin, _ := config.ReadClient(adminPath)
-	if caller, _ := users.Identify(admin.Token); caller.Role != auth.Admin {
-		if admin.Token, err = users.ResetFirstAdmin(); err != nil {
-			return certificate, err
-		}
-	}
-	admin.Address, admin.CA = c.Address, pki.PEM(ca)
-	agents := client.Config{Address: c.Address, CA: admin.CA, Token: users.NodeToken()}
-	err = errors.Join(
-		atomicfile.Write(filepath.Join(c.Dir, CAFile), []byte(admin.CA), 0o644),
-		atomicfile.Write(filepath.Join(c.Dir, JoinTokenFile), []byte(agents.JoinToken()+"\n"), 0o600),
-		atomicfile.Write(adminPath, config.MarshalClient(admin), 0o600),
-	)
-	if err != nil {
-		return certificate, err
-	}
-	host, _, _ := net.SplitHostPort(c.Address)
-	hostname, _ := os.Hostname()
-	return pki.Issue(ca, append([]string{host, hostname, "localhost", "127.0.0.1", "::1"}, c.Hosts...))
+	m.audit, err = openAudit(filepath.Join(c.Dir, AuditFile))
+	return m, err
 }
 
 func (m *manager) services() *connect.Server {
@@ -154,7 +131,7 @@ func (m *manager) services() *connect.Server {
 	v1connect.RegisterJobServiceHandler(server, jobService{m})
 	v1connect.RegisterNodeServiceHandler(server, nodeService{m})
 	v1connect.RegisterBlobServiceHandler(server, blobService{m})
-	v1connect.RegisterUserServiceHandler(server, userService{m.auth})
+	v1connect.RegisterUserServiceHandler(server, userService{m})
 	v1connect.RegisterAgentServiceHandler(server, agentService{m})
 	grpcreflect.Register(server)
 	return server

@@ -1,7 +1,10 @@
 package server
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 
@@ -10,6 +13,7 @@ import (
 	"github.com/bobbin-run/bobbin/api/jobfile"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm"
+	"github.com/bobbin-run/bobbin/rm/auth"
 	"github.com/bobbin-run/bobbin/rm/job"
 	"github.com/bobbin-run/bobbin/rm/refusal"
 )
@@ -37,10 +41,8 @@ func (s jobService) SubmitJob(ctx context.Context, request *v1.SubmitJobRequest)
 			return &v1.SubmitJobResponse{Job: view}, err
 		}
 	}
-	for _, stage := range jobfile.Stages(request.Spec) {
-		if err := s.checkStage(user, stage, !request.DryRun); err != nil {
-			return nil, err
-		}
+	if err := s.checkJob(user.Name, request.Spec, !request.DryRun); err != nil {
+		return nil, err
 	}
 	credentials, err := s.prefixedCredentials(user.Name)
 	if err != nil {
@@ -51,10 +53,41 @@ func (s jobService) SubmitJob(ctx context.Context, request *v1.SubmitJobRequest)
 	return &v1.SubmitJobResponse{Job: reply.Job}, err
 }
 
-// checkStage refuses a stage that names what its user does not have.
-func (s jobService) checkStage(user *v1.User, stage *v1.StageSpec, uploaded bool) error {
-	if stage.Network == v1.StageSpec_HOST && !user.Admin {
-		return refusal.Forbiddenf("stage %q asks for the host's network, which only administrators may use", stage.Name)
+// checkJob refuses a job that asks for what its user does not have now.
+func (s jobService) checkJob(owner string, spec *v1.JobSpec, uploaded bool) error {
+	user, err := s.auth.User(owner)
+	if err != nil {
+		return err
+	}
+	if spec.Pool != "" && spec.Pool != owner {
+		if err := auth.Require(user, auth.PoolGrant+spec.Pool, fmt.Sprintf("pool %q", spec.Pool)); err != nil {
+			return err
+		}
+	}
+	for _, stage := range jobfile.Stages(spec) {
+		if err := cmp.Or(checkGrants(user, stage), s.checkNames(user, stage, uploaded)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func checkGrants(user *v1.User, stage *v1.StageSpec) (err error) {
+	if stage.Network == v1.StageSpec_HOST {
+		err = auth.Require(user, auth.HostNetworkGrant, "the host's network")
+	}
+	if stage.Root && err == nil {
+		err = auth.Require(user, auth.RootGrant, "running as root")
+	}
+	return err
+}
+
+// checkNames refuses a stage that names an upload or a credential which its user does not have.
+func (s jobService) checkNames(user *v1.User, stage *v1.StageSpec, uploaded bool) error {
+	for _, name := range slices.Sorted(maps.Values(stage.Secrets)) {
+		if err := s.auth.CheckCredential(user.Name, name, true); err != nil {
+			return err
+		}
 	}
 	for _, digest := range jobfile.Uploads(stage) {
 		if uploaded && !s.blobs.Keep(user.Name, digest) {
@@ -70,7 +103,7 @@ func (s jobService) checkStage(user *v1.User, stage *v1.StageSpec, uploaded bool
 		if name == "" {
 			continue
 		}
-		if err := s.auth.CheckCredential(user.Name, name); err != nil {
+		if err := s.auth.CheckCredential(user.Name, name, false); err != nil {
 			return err
 		}
 	}
@@ -104,7 +137,8 @@ func (s jobService) RequestContainers(ctx context.Context, request *v1.RequestCo
 		if request.Stage == nil {
 			return nil, refusal.Invalidf(`the request has no stage: send {"stage": {"command": ["echo", "hello"], "tasks": 2}}`)
 		}
-		return rm.Request{Job: r.String(), Stage: request.Stage}, s.checkStage(r.record.User, request.Stage, true)
+		asked := &v1.JobSpec{Stages: []*v1.StageSpec{request.Stage}}
+		return rm.Request{Job: r.String(), Stage: request.Stage}, s.checkJob(r.record.User.Name, asked, true)
 	})
 	return &v1.RequestContainersResponse{Tasks: reply.Tasks}, err
 }

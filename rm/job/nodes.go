@@ -1,0 +1,105 @@
+package job
+
+import (
+	"slices"
+
+	"github.com/bobbin-run/bobbin/api/failure"
+	v1 "github.com/bobbin-run/bobbin/api/v1"
+)
+
+// NodeLost gives up on a node: its attempts, its outputs and its cleanup.
+func (j *Job) NodeLost(node string) {
+	// It may have confirmed its cleanup and still owe the result of a killed attempt.
+	j.leave(node, func(a *attempt) { j.abandon(a, failure.New(v1.Failure_NODE_LOST, "node %s was lost", node)) })
+	j.NodeCleaned(node)
+}
+
+// Evacuate moves all that is left on a draining node elsewhere.
+func (j *Job) Evacuate(node string) {
+	j.leave(node, func(a *attempt) { j.stop(a, failure.New(v1.Failure_NODE_LOST, "node %s was drained", node)) })
+}
+
+func (j *Job) leave(node string, end func(*attempt)) {
+	for _, a := range j.claimedAttempts() {
+		if a.Node == node {
+			end(a)
+		}
+	}
+	if !j.nodes[node] {
+		return
+	}
+	j.eachTask(func(t *task) {
+		if winner := t.winner(); winner != nil && winner.Node == node {
+			j.loseOutput(winner)
+		}
+	})
+}
+
+// NeedsOutputsOn reports whether a task may yet read an output that is on a node.
+func (j *Job) NeedsOutputsOn(node string) bool {
+	if !j.nodes[node] || !j.working() {
+		return false
+	}
+	for _, s := range j.stages {
+		if !slices.ContainsFunc(s.consumers, func(e edge) bool { return !e.to.settled() }) {
+			continue
+		}
+		for _, t := range s.tasks {
+			if winner := t.winner(); winner != nil && winner.Node == node && !winner.record.Lost && t.awaitedByReader() {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (t *task) awaitedByReader() bool {
+	return slices.ContainsFunc(t.stage.consumers, func(e edge) bool {
+		if reader := e.to.tasks[t.index]; e.byIndex() && reader != nil {
+			return !ended(reader.state)
+		}
+		return !e.to.settled()
+	})
+}
+
+func (t *task) reads(producer *task) bool {
+	return slices.ContainsFunc(t.stage.upstream, func(e edge) bool {
+		return e.input != nil && e.from == producer.stage && (!e.byIndex() || t.index == producer.index)
+	})
+}
+
+// entrust notes that a node was given work, and which credentials an assignment, if there is one, needs.
+func (j *Job) entrust(node string, assignment *v1.Assignment) {
+	if j.entrusted[node] == nil {
+		j.entrusted[node] = map[string]bool{}
+	}
+	for _, name := range credentialsOf(assignment) {
+		j.entrusted[node][name] = true
+	}
+}
+
+func credentialsOf(assignment *v1.Assignment) (names []string) {
+	for _, resource := range assignment.GetResources() {
+		names = append(names, resource.Credential)
+	}
+	for _, name := range assignment.GetSecrets() {
+		names = append(names, name)
+	}
+	return append(names, assignment.GetPublication().GetTarget().GetCredential())
+}
+
+// Given reports whether a node was ever given work of the job. What a node says of itself does not count.
+func (j *Job) Given(node string) bool { return j.entrusted[node] != nil }
+
+// Entrusts reports whether the work that a node was given needs a credential.
+func (j *Job) Entrusts(node, credential string) bool {
+	// A restarted manager has forgotten what it sent.
+	return j.entrusted[node][credential] || slices.ContainsFunc(j.claimedAttempts(), func(a *attempt) bool {
+		if a.Node != node {
+			return false
+		}
+		assignment, err := j.assignment(a)
+		j.withCredentials(assignment.GetResources())
+		return err == nil && slices.Contains(credentialsOf(assignment), credential)
+	})
+}
