@@ -22,8 +22,8 @@ import (
 
 // TestMain gives the properties defaults that -rapid.seed and -rapid.checks override.
 func TestMain(m *testing.M) {
-	flag.Set("rapid.seed", "1")
-	flag.Set("rapid.checks", "200")
+	_ = flag.Set("rapid.seed", "1")
+	_ = flag.Set("rapid.checks", "200")
 	os.Exit(m.Run())
 }
 

@@ -29,7 +29,8 @@ func (w *world) mustSubmit(t testing.TB, file string) {
 }
 
 func (w *world) runThrough(t testing.TB) {
-	for w.succeedAll() > 0 {
+	for busy := true; busy; {
+		busy = w.succeedAll() > 0
 	}
 	for _, j := range w.jobs {
 		if j.State() != v1.Job_SUCCEEDED {

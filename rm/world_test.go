@@ -181,14 +181,13 @@ func (c *container) success(digest string) *v1.Report {
 }
 
 // addNode gives the node 4 GiB for each CPU.
-func (w *world) addNode(name, instance, rack string, cpus int) *agent {
+func (w *world) addNode(name, instance, rack string, cpus int) {
 	a := &agent{containers: map[string]*container{}, jobs: map[string]bool{}, hello: &v1.Hello{
 		Name: name, Instance: instance, Rack: rack, Peer: &v1.Peer{Node: name, Address: name + ":7341"},
 		Capacity: &v1.Capacity{CpuMillis: int64(cpus) * 1000, Memory: int64(cpus) << 32},
 	}}
 	w.agents = append(w.agents, a)
 	w.connect(a)
-	return a
 }
 
 func (w *world) connect(a *agent) {

@@ -14,7 +14,7 @@ import (
 
 // TestMain gives the properties a default that -rapid.seed overrides.
 func TestMain(m *testing.M) {
-	flag.Set("rapid.seed", "1")
+	_ = flag.Set("rapid.seed", "1")
 	os.Exit(m.Run())
 }
 
@@ -168,4 +168,16 @@ func TestLargeRequestsAreNotStarved(t *testing.T) {
 		}
 		t.Fatal("it still waits after every task that was ahead of it has ended")
 	})
+}
+
+func BenchmarkPlacements(b *testing.B) {
+	for _, count := range []int{100, 5000} {
+		b.Run(fmt.Sprint(count, " nodes"), func(b *testing.B) {
+			nodes := nodesOf(slices.Repeat([]int{16}, count)...)
+			for b.Loop() {
+				Schedule(nodes, nil, []*Job{jobOf("", plain(1, 1000))})
+			}
+			b.ReportMetric(1000*float64(b.N)/b.Elapsed().Seconds(), "placements/s")
+		})
+	}
 }
