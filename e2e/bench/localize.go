@@ -1,0 +1,147 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/bobbin-run/bobbin/api/units"
+)
+
+// race is one cold localization, by Bobbin and by the plain tools.
+type race struct {
+	work, input string
+	// resources are flags of `bobbin run`.
+	resources []string
+	// script gets the urls as its arguments, and runs in an empty directory.
+	peer, script string
+	urls         []string
+	goal         float64
+	// light marks a race that needs too little memory to be worth touching it first.
+	light bool
+	// path replaces the agent's PATH.
+	path string
+}
+
+func (b *bench) race(r race) error {
+	if err := b.inputs.read(b.ctx, r.input); err != nil {
+		return err
+	}
+	c, err := b.startCluster(r.path)
+	if err != nil {
+		return err
+	}
+	touched := b.size.touched
+	if r.light {
+		touched = os.Getpagesize()
+	}
+	times, err := inTurns(b.runs, b.coldStart(c, touched), c.job(append(r.resources, "--", "true")...),
+		func() error { return shell(b.ctx, b.peerDir(), r.script, r.urls...) })
+	if err == nil {
+		b.report(speedup(r.work, times[0], times[1], r.peer, r.goal))
+	}
+	return err
+}
+
+func (b *bench) peerDir() string { return filepath.Join(b.dir, "peer") }
+
+// coldStart removes what either side fetched, so that both start from the same disk and memory.
+func (b *bench) coldStart(c *cluster, touched int) func() error {
+	return func() error {
+		if err := cmp.Or(c.evict(), os.RemoveAll(b.peerDir()), os.Mkdir(b.peerDir(), 0o755)); err != nil {
+			return err
+		}
+		return touchMemory(touched)
+	}
+}
+
+// curl ignores the user's settings and proxies.
+const curl = `curl -q --noproxy '*' -fsS `
+
+func (b *bench) tarRace(work, input, flag string, goal float64) race {
+	url := b.origin.fast + input
+	return race{
+		work: work, input: input, resources: []string{"--archive", url}, goal: goal,
+		peer: "`curl \\| tar -x " + flag + "`", script: curl + `"$1" | tar -x ` + flag, urls: []string{url},
+	}
+}
+
+func (b *bench) gzip() error {
+	if _, err := exec.LookPath("igzip"); err != nil {
+		return fmt.Errorf("%w: install the package isal", err)
+	}
+	return b.race(b.tarRace("P3: one cold tar.gz, with `igzip`", "env.tar.gz", "-z", 2))
+}
+
+func (b *bench) gzipWithoutIgzip() error {
+	r := b.tarRace("P3: one cold tar.gz, without `igzip`", "env.tar.gz", "-z", 1.4)
+	r.path = filepath.Join(b.dir, "path")
+	err := shell(b.ctx, b.dir, `mkdir "$1"; ln -s $(command -v containerd containerd-shim-runc-v2 runc) "$1"`, r.path)
+	if err != nil {
+		return err
+	}
+	return b.race(r)
+}
+
+func (b *bench) zstd() error {
+	return b.race(b.tarRace("P3: one cold tar.zst", "env.tar.zst", "--zstd", 1.5))
+}
+
+func (b *bench) xz() error { return b.race(b.tarRace("one cold tar.xz", "env.tar.xz", "-J", 0)) }
+
+func (b *bench) tinyFiles() error {
+	return b.race(b.tarRace(fmt.Sprintf("a tar.gz of %d tiny files", b.size.tinyFiles), "tiny.tar.gz", "-z", 0))
+}
+
+func (b *bench) zip() error {
+	url := b.origin.fast + "env.zip"
+	return b.race(race{
+		work: "one cold zip", input: "env.zip", resources: []string{"--archive", url},
+		peer: "`curl`, `unzip`", script: curl + `-O "$1"; unzip -q env.zip`, urls: []string{url},
+	})
+}
+
+func (b *bench) largeFile() error { return b.verified(b.origin.fast, "", 2) }
+
+func (b *bench) largeFileLimited() error {
+	return b.verified(b.origin.limited, fmt.Sprintf(", at %d MB/s a connection", connectionLimit/1_000_000), 4)
+}
+
+func (b *bench) verified(base, condition string, goal float64) error {
+	path, err := b.inputs.need(b.ctx, "large.sha256")
+	if err != nil {
+		return err
+	}
+	digest, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	url := base + "large"
+	return b.race(race{
+		work:  fmt.Sprintf("P4: one cold file of %s, verified%s", units.FormatBytes(int64(b.size.largeFile)), condition),
+		input: "large", resources: []string{"--file", fmt.Sprintf("%s#large,sha256=%s", url, digest)}, goal: goal,
+		peer: "`curl`, `openssl sha256`", script: curl + `-O "$1"; openssl sha256 large`, urls: []string{url},
+	})
+}
+
+func (b *bench) manyResources() error {
+	return b.smallFiles(b.origin.fast, b.size.resources, "")
+}
+
+func (b *bench) distantOrigin() error {
+	return b.smallFiles(b.origin.distant, b.size.resources/10, fmt.Sprintf(", each answered after %s", seconds(latency)))
+}
+
+func (b *bench) smallFiles(base string, count int, condition string) error {
+	r := race{
+		work: fmt.Sprintf("%d small resources on one task%s", count, condition), input: "small", light: true,
+		peer: "one `curl` for all", script: curl + `--remote-name-all "$@"`,
+	}
+	for i := range count {
+		url := fmt.Sprint(base, "small/", i)
+		r.urls, r.resources = append(r.urls, url), append(r.resources, "--file", url)
+	}
+	return b.race(r)
+}
