@@ -21,8 +21,9 @@ linters:
       require-explanation: true
       require-specific: true
     forbidigo:
+      analyze-types: true
       forbid:
-        - pattern: ^time\.(Now|Since|Until|Sleep|After|AfterFunc|NewTimer|NewTicker)$
+        - pattern: ^time\.(Now|Since|Until|Sleep|After|AfterFunc|Tick|NewTimer|NewTicker)$
           msg: a core is told the time
     depguard:
       rules:
