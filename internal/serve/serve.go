@@ -14,6 +14,7 @@ import (
 
 	"connectrpc.com/connect/v2"
 	"connectrpc.com/connect/v2/connecthttp"
+	"connectrpc.com/connect/v2/connectproto"
 
 	"github.com/bobbin-run/bobbin/api/client"
 )
@@ -21,7 +22,10 @@ import (
 // Connect serves RPCs over TLS until ctx ends.
 func Connect(ctx context.Context, listener net.Listener, certificate tls.Certificate, rpc *connect.Server) error {
 	mux := http.NewServeMux()
-	connecthttp.Mount(mux, rpc, client.Options()...)
+	// People write JSON by hand, and a misspelt key must not pass as a default.
+	json := connectproto.NewJSONCodec()
+	json.UnmarshalOptions.DiscardUnknown = false
+	connecthttp.Mount(mux, rpc, append(client.Options(), connecthttp.WithCodecs(connectproto.NewBinaryCodec(), json))...)
 	return HTTP(ctx, tls.NewListener(listener, &tls.Config{
 		MinVersion:   tls.VersionTLS12,
 		Certificates: []tls.Certificate{certificate},
