@@ -48,7 +48,7 @@ func (a *app) outputCommand() *cobra.Command {
 			case written == 0:
 				a.console.say("%s has no outputs: tasks leave them in /task/out", job.GetId())
 			case job.GetOutcome() != v1.Job_SUCCEEDED:
-				a.console.say("%s did not succeed: wrote the outputs of %s", job.GetId(), plural(written, "task"))
+				a.console.say("wrote the outputs of %s; the job itself did not succeed", plural(written, "task"))
 			}
 			return nil
 		}),
