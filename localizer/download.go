@@ -112,6 +112,8 @@ func (s *Service) fetched(e Fetched) {
 	r.result, r.Content = e, e.Content
 	r.runner.current = nil
 	r.disk.reserved -= r.granted
+	r.disk.unmeasured -= r.unmeasured
+	r.disk.free -= min(r.unmeasured, r.DiskBytes)
 	s.active = without(s.active, r)
 	delete(s.resources, r.ID)
 	switch {
@@ -196,13 +198,15 @@ func (d *download) binds(w *want) bool {
 	usedJobsToken := d.pin != nil || strings.HasPrefix(leader.spec.Source, "upload:")
 	return w.origin == leader.origin && d.freshFor(w) &&
 		(w.request.job == leader.request.job || !usedJobsToken && leader.spec.Credential == "") &&
-		// A look-up does not matter to a job that has since been given a version.
-		(d.pin != nil || w.request.job.pin(w.origin) == nil || source.Digest(w.spec) != "")
+		// It does not matter to a job that has since been given a version, or another one.
+		(source.Digest(w.spec) != "" || w.digest() == d.pin.GetDigest()) &&
+		(d.crowdedBy == 0 || w.request.heldBytes() >= d.crowdedBy)
 }
 
 func (s *Service) failWaiters(r *resource) {
-	anotherDisk := r.disk != nil && r.disk.problem != "" && s.roomiestDisk() != nil
+	anotherDisk := r.disk != nil && (r.disk.problem != "" || r.outgrown > 0) && s.diskFor(0) != nil
 	for _, w := range s.takeWaiters(r) {
+		w.needs = max(w.needs, r.outgrown)
 		if !anotherDisk && (r.leader == nil || r.binds(w)) {
 			s.failRequest(w, r.result.Failure)
 		} else {

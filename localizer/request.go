@@ -21,10 +21,12 @@ type request struct {
 	ready bool
 	// unclaimed are the wants that may need a runner, by lane.
 	unclaimed [lanes][]*want
-	// yieldedTo is the request that this one let go of its room for.
-	yieldedTo *request
+	// yielded are the requests that let go of their room for this one, youngest first.
+	yielded []*request
 	// changed is set when there is progress to report.
 	changed bool
+	// missing is the want that last kept it from being ready.
+	missing *want
 }
 
 // want is one resource of one request.
@@ -38,6 +40,10 @@ type want struct {
 	outcome  v1.ResourceStatus_State
 	// alone keeps it away from downloads of the same digest from other sources.
 	alone bool
+	// unchecked is set while it waits to hear that its entry is still on disk.
+	unchecked bool
+	// needs is the room that a disk has been too small for.
+	needs int64
 }
 
 func (s *Service) localize(a *v1.Assignment) {
@@ -87,6 +93,15 @@ func (w *want) key(identity string) string {
 	return source.CacheKey(w.scope, source.FormOf(w.spec), identity)
 }
 
+// downloadKey names the download that can serve the want.
+func (w *want) downloadKey() string {
+	key := w.key(cmp.Or(w.digest(), w.origin))
+	if w.alone {
+		key += w.origin
+	}
+	return key
+}
+
 // resolve makes a want hold the right entry, or wait for the right download.
 func (s *Service) resolve(w *want) {
 	s.detach(w)
@@ -94,16 +109,13 @@ func (s *Service) resolve(w *want) {
 		return
 	}
 	t := s.tracker(w.scope)
-	key := w.key(cmp.Or(w.digest(), w.origin))
 	if w.digest() != "" {
-		if r := s.usable(t, key); r != nil {
+		if r := s.usable(t, w.key(w.digest())); r != nil {
 			s.hold(w, r, v1.ResourceStatus_HIT, true)
 			return
 		}
 	}
-	if w.alone {
-		key += w.origin
-	}
+	key := w.downloadKey()
 	if t.downloads[key] == nil {
 		t.downloads[key] = &resource{state: initial, tracker: t, download: &download{key: key}}
 	}
@@ -116,9 +128,11 @@ func (s *Service) hold(w *want, r *resource, outcome v1.ResourceStatus_State, in
 	w.outcome = outcome
 	r.LastUsed = s.now
 	s.unsaved[r.ID] = r
-	if inspect && !r.inspecting {
-		r.inspecting = true
-		s.emit(Inspect{r.snapshot()})
+	if w.unchecked = inspect || len(r.unchecked) > 0; w.unchecked {
+		if len(r.unchecked) == 0 {
+			s.emit(Inspect{r.snapshot()})
+		}
+		r.unchecked = append(r.unchecked, w)
 	}
 	s.propose(w)
 }
@@ -127,7 +141,10 @@ func (s *Service) attach(w *want, r *resource) {
 	w.resource = r
 	w.request.changed = true
 	r.wants = append(r.wants, w)
-	s.leaveIdle(r)
+	// A reader, such as a check, leaves the order of eviction as it is.
+	if w.request.assignment != nil {
+		s.leaveIdle(r)
+	}
 }
 
 func (s *Service) detach(w *want) {
@@ -143,17 +160,18 @@ func (s *Service) detach(w *want) {
 
 func (w *want) satisfied() bool {
 	r := w.resource
-	return r != nil && r.state == localized && !r.inspecting &&
+	return r != nil && r.state == localized && !w.unchecked &&
 		(source.Digest(w.spec) != "" || w.request.job.confirmed(w.origin) && r.Digest == w.digest())
 }
 
 func (s *Service) checkReady(q *request) {
-	if q.ready || s.requests[q.name] != q {
+	if q.ready || s.requests[q.name] != q || q.missing != nil && !q.missing.satisfied() {
 		return
 	}
 	// Resources come in order, so the last is the likeliest to be missing.
 	for _, w := range slices.Backward(q.wants) {
 		if !w.satisfied() {
+			q.missing = w
 			return
 		}
 	}
@@ -209,11 +227,10 @@ func (s *Service) release(q *request) {
 
 func (s *Service) stopLocalizing(q *request) {
 	s.localizing = without(s.localizing, q)
-	for _, other := range slices.Clone(s.localizing) {
-		if other.yieldedTo == q {
-			other.yieldedTo = nil
-			s.resolveAll(other)
-		}
+	yielded := q.yielded
+	q.yielded = nil
+	for _, other := range slices.Backward(yielded) {
+		s.resolveAll(other)
 	}
 }
 

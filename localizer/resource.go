@@ -85,8 +85,8 @@ type resource struct {
 	wants []*want
 	// idle is its place among the entries without holders.
 	idle *list.Element
-	// inspecting is set while an Inspect is unanswered.
-	inspecting bool
+	// unchecked wait for the answer to an Inspect.
+	unchecked []*want
 
 	*download
 }
@@ -111,6 +111,12 @@ type download struct {
 
 	// asked is above granted while the worker waits for room.
 	asked, granted int64
+	// written is how much of granted the worker has used up, and unmeasured how much the disk's free space does not show.
+	written, unmeasured int64
+	// outgrown is the room that it was refused because only another disk has it.
+	outgrown int64
+	// crowdedBy is the size of the other entries of the task for which it was refused room.
+	crowdedBy int64
 }
 
 func (d *download) blocked() bool { return d.asked > d.granted }

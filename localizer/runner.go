@@ -70,9 +70,12 @@ func (s *Service) nextRequest(l lane) *request {
 	}
 	var best *request
 	for _, q := range s.localizing {
+		if q.nextUnclaimed(l) == nil {
+			continue
+		}
 		runners := byUser[q.job.user]
 		mayStart := all < slots*allProcessesPerSlot && (runners == 0 || moving < slots && runners < slots*userProcessesPerSlot)
-		if mayStart && !serial[q] && q.nextUnclaimed(l) != nil && (best == nil || runners < byUser[best.job.user]) {
+		if mayStart && !serial[q] && (best == nil || runners < byUser[best.job.user]) {
 			best = q
 		}
 	}
@@ -91,13 +94,13 @@ func (q *request) nextUnclaimed(l lane) *want {
 
 func (s *Service) claim(w *want) {
 	r := w.resource
-	// The job may have been given a version since the want was queued.
-	if w.digest() != "" && r.download.key == w.key(w.origin) {
+	// The job may have been given a version, or another one, since the want was queued.
+	if r.download.key != w.downloadKey() {
 		s.resolve(w)
 		s.checkReady(w.request)
 		return
 	}
-	if r.disk = s.roomiestDisk(); r.disk == nil {
+	if r.disk = s.diskFor(w.needs); r.disk == nil {
 		r.result.Failure = failure.New(v1.Failure_NODE_FAULT, "%s", s.Problem())
 		s.fire(r, fail)
 		return

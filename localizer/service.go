@@ -39,7 +39,7 @@ type Service struct {
 	resources map[string]*resource
 	// active are the started downloads, oldest first.
 	active []*resource
-	// idle are the entries without holders, least recently used first.
+	// idle are the entries that no container has asked for, least recently used first.
 	idle   list.List
 	disks  []*disk
 	lastID int64

@@ -21,6 +21,8 @@ type disk struct {
 	total, free int64
 	// used is by entries, reserved by downloads, and freeing by entries that are being deleted.
 	used, reserved, freeing int64
+	// unmeasured is the part of reserved that still counts as free.
+	unmeasured int64
 
 	unflushed      []*resource
 	unflushedSince time.Time
@@ -30,16 +32,36 @@ type disk struct {
 // margin stays free, for meta.json files and for whatever shares the disk.
 func (d *disk) margin() int64 { return min(64<<20, d.total/100) }
 
+// holds reports whether an entry would fit if the directory had no other.
+func (d *disk) holds(bytes int64) bool {
+	return d.problem == "" && bytes+d.margin() <= d.free-d.unmeasured+d.freeing+d.used+d.reserved
+}
+
 func (s *Service) disk(dir string) *disk { return s.disks[slices.Index(s.config.Dirs, dir)] }
 
 func (s *Service) measured(e Measured) {
 	d := s.disk(e.Dir)
 	d.total, d.free, d.problem = e.Total, e.Free, e.Problem
+	for _, r := range s.active {
+		if r.disk == d {
+			r.setUnmeasured(max(0, r.granted-max(r.written, r.beat.Bytes)))
+		}
+	}
 }
 
-func (s *Service) roomiestDisk() (best *disk) {
+func (r *resource) setUnmeasured(bytes int64) {
+	r.disk.unmeasured += bytes - r.unmeasured
+	r.unmeasured = bytes
+}
+
+// diskFor picks the working directory with the most free space, of those that can hold bytes if any can.
+func (s *Service) diskFor(bytes int64) (best *disk) {
 	for _, d := range s.disks {
-		if d.problem == "" && (best == nil || d.free-d.reserved > best.free-best.reserved) {
+		switch {
+		case d.problem != "":
+		case best == nil, d.holds(bytes) && !best.holds(bytes):
+			best = d
+		case d.holds(bytes) == best.holds(bytes) && d.free-d.unmeasured > best.free-best.unmeasured:
 			best = d
 		}
 	}
@@ -48,14 +70,18 @@ func (s *Service) roomiestDisk() (best *disk) {
 
 // Problem says why the node can cache nothing, or is empty.
 func (s *Service) Problem() string {
-	if s.roomiestDisk() != nil {
+	if s.diskFor(0) != nil {
 		return ""
 	}
 	var problems []string
 	for _, d := range s.disks {
-		problems = append(problems, fmt.Sprintf("cache directory %s is broken: %s", d.dir, d.problem))
+		problems = append(problems, d.brokenness())
 	}
 	return strings.Join(problems, "; ")
+}
+
+func (d *disk) brokenness() string {
+	return fmt.Sprintf("cache directory %s is broken: %s", d.dir, d.problem)
 }
 
 func (s *Service) limit() int64 {
@@ -89,7 +115,7 @@ func (s *Service) evictWhile(needed func() bool, from *disk, applicationsToo boo
 		for next := s.idle.Front(); next != nil && (!applications || applicationsToo) && needed(); {
 			r := next.Value.(*resource)
 			next = next.Next()
-			if (r.Job != "") == applications && r.disk.problem == "" && (from == nil || r.disk == from) {
+			if len(r.wants) == 0 && (r.Job != "") == applications && r.disk.problem == "" && (from == nil || r.disk == from) {
 				s.fire(r, evict)
 			}
 		}
@@ -108,9 +134,14 @@ func (s *Service) needRoom(e NeedRoom) {
 	if r == nil || r.state != downloading {
 		return
 	}
+	r.outgrown, r.crowdedBy = 0, 0
 	if r.asked = max(e.Total, r.granted); !r.blocked() {
 		s.emit(Room{Runner: r.runner.id})
+		return
 	}
+	// A worker asks when it has used up its grant, and its disk is measured first.
+	r.written = r.granted
+	r.setUnmeasured(0)
 }
 
 // admit answers the downloads that wait for room, oldest first.
@@ -132,20 +163,29 @@ func (s *Service) admit() {
 func (s *Service) tryAdmit(r *resource) (answered bool) {
 	d, extra := r.disk, r.asked-r.granted
 	switch {
+	case d.problem != "":
+		r.asked = r.granted
+		s.emit(Room{r.runner.id, failure.New(v1.Failure_NODE_FAULT, "%s", d.brokenness())})
+		return true
 	case r.asked > s.limit():
 		s.refuse(r, "it needs more than the whole cache, which holds %s: raise the agent's --cache-size", units.FormatBytes(s.limit()))
 		return true
-	case extra+d.margin() > d.free+d.freeing+d.used+d.reserved-r.granted:
+	case !d.holds(r.asked):
+		if s.diskFor(r.asked).holds(r.asked) {
+			r.outgrown = r.asked
+		}
 		s.refuse(r, "it does not fit on the cache's disk, which has %s free: make room there, or add a --cache-dir", units.FormatBytes(d.free))
 		return true
 	}
 	overSize := func() bool { return s.excess()+extra > 0 }
 	s.evictWhile(overSize, nil, true)
-	s.evictWhile(func() bool { return extra+d.margin() > d.free+d.freeing }, d, true)
-	if overSize() || extra+d.margin() > d.free {
+	needed := extra + d.margin() + d.unmeasured
+	s.evictWhile(func() bool { return needed > d.free+d.freeing }, d, true)
+	if overSize() || needed > d.free {
 		return false
 	}
 	d.reserved += extra
+	r.setUnmeasured(r.unmeasured + extra)
 	r.granted = r.asked
 	s.emit(Room{Runner: r.runner.id})
 	return true
@@ -170,17 +210,28 @@ func (s *Service) breakDeadlock() (acted bool) {
 	}
 	for _, q := range slices.Backward(s.localizing) {
 		if slices.ContainsFunc(q.wants, inTheWay) {
-			q.yieldedTo, q.changed = oldest, true
+			oldest.yielded, q.changed = append(oldest.yielded, q), true
 			for _, w := range q.wants {
 				s.detach(w)
 			}
 			return true
 		}
 	}
-	s.refuse(oldest.wants[slices.IndexFunc(oldest.wants, waitsForRoom)].resource,
+	r := oldest.wants[slices.IndexFunc(oldest.wants, waitsForRoom)].resource
+	r.crowdedBy = oldest.heldBytes()
+	s.refuse(r,
 		"the task's resources do not fit in the cache together (it holds %s): raise the agent's --cache-size, or make room on its disk",
 		units.FormatBytes(s.limit()))
 	return true
+}
+
+func (q *request) heldBytes() (bytes int64) {
+	for _, w := range q.wants {
+		if w.resource != nil && w.resource.download == nil {
+			bytes += w.resource.DiskBytes
+		}
+	}
+	return bytes
 }
 
 // roomMayCome reports whether anything that takes room can still end by itself.

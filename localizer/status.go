@@ -111,12 +111,12 @@ func (s *Service) removeFinishedJobs() {
 			return r.state == stopping && r.leader.request.job == j
 		})
 		if t := s.trackers[scope]; t != nil {
-			for _, key := range slices.Sorted(maps.Keys(t.entries)) {
-				if r := t.entries[key]; r != nil && len(r.wants) == 0 {
+			for _, id := range slices.Sorted(maps.Keys(t.members)) {
+				if r := t.members[id]; len(r.wants) == 0 {
 					s.fire(r, evict)
 				}
 			}
-			busy = busy || len(t.entries) > 0
+			busy = busy || len(t.members) > 0
 		}
 		if busy {
 			return false

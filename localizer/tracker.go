@@ -14,11 +14,13 @@ type tracker struct {
 	// entries has each entry under the cache key of its digest, and of each of its origins.
 	entries   map[string]*resource
 	downloads map[string]*resource
+	// members are all its entries by ID, also those that are damaged or replaced.
+	members map[string]*resource
 }
 
 func (s *Service) tracker(scope source.Scope) *tracker {
 	if s.trackers[scope] == nil {
-		s.trackers[scope] = &tracker{map[string]*resource{}, map[string]*resource{}}
+		s.trackers[scope] = &tracker{map[string]*resource{}, map[string]*resource{}, map[string]*resource{}}
 	}
 	return s.trackers[scope]
 }
@@ -35,7 +37,7 @@ func (s *Service) index(r *resource) {
 	if older := r.tracker.entries[r.Entry.key(r.Digest)]; older != nil {
 		s.unindex(older)
 	}
-	s.resources[r.ID] = r
+	s.resources[r.ID], r.tracker.members[r.ID] = r, r
 	r.disk.used += r.DiskBytes
 	s.link(r, r.Digest)
 	for _, origin := range r.Origins {
@@ -101,8 +103,9 @@ func (r *resource) versionAt(originKey string) string {
 }
 
 func (s *Service) makeIdle(r *resource) {
-	s.leaveIdle(r)
-	r.idle = s.idle.PushBack(r)
+	if r.idle == nil {
+		r.idle = s.idle.PushBack(r)
+	}
 }
 
 func (s *Service) leaveIdle(r *resource) {
@@ -116,6 +119,7 @@ func (s *Service) removeEntry(r *resource) {
 	s.unindex(r)
 	s.leaveIdle(r)
 	delete(s.resources, r.ID)
+	delete(r.tracker.members, r.ID)
 	delete(s.unsaved, r.ID)
 	r.disk.used -= r.DiskBytes
 	s.discard(r)
@@ -129,6 +133,8 @@ func (s *Service) discard(r *resource) {
 // retireEntry sends the containers that have not started yet to look again.
 func (s *Service) retireEntry(r *resource) {
 	s.unindex(r)
+	// Without a stamp it fails the next agent's check too.
+	r.Stamp, s.unsaved[r.ID] = "", r
 	for _, w := range slices.Clone(r.wants) {
 		if !w.request.ready {
 			s.resolve(w)
@@ -144,11 +150,15 @@ func (s *Service) inspected(e Inspected) {
 	if r == nil || r.download != nil {
 		return
 	}
-	r.inspecting = false
+	waiting := r.unchecked
+	r.unchecked = nil
 	if !e.Intact {
 		s.fire(r, damage)
 	}
-	for _, w := range slices.Clone(r.wants) {
-		s.checkReady(w.request)
+	for _, w := range waiting {
+		if w.resource == r {
+			w.unchecked = false
+			s.checkReady(w.request)
+		}
 	}
 }
