@@ -6,6 +6,7 @@ package cache
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	_ "embed"
 	"errors"
@@ -64,10 +65,13 @@ func (d *Dir) Open() ([]localizer.Entry, error) {
 	if err := os.MkdirAll(d.Path, 0o700); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(d.refuseForeignFiles(), d.Lock()); err != nil {
+	if err := d.refuseForeignFiles(); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(os.Chmod(d.Path, 0o700), d.prepare()); err != nil {
+	if err := d.Lock(); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(os.Chmod(d.Path, 0o700), d.prepare()); err != nil {
 		return nil, err
 	}
 	entries, damaged, err := d.scan()
@@ -78,6 +82,10 @@ func (d *Dir) Open() ([]localizer.Entry, error) {
 		if _, err := d.moveToTrash(path); err != nil {
 			return nil, err
 		}
+	}
+	// Nothing else may remember a job that has lost its entries. Only empty directories can be removed.
+	for _, path := range glob(d.Path, "usercache/*/appcache/*") {
+		_, _ = os.Remove(filepath.Join(path, "filecache")), os.Remove(path)
 	}
 	return entries, nil
 }
@@ -109,7 +117,7 @@ func (d *Dir) prepare() error {
 			return err
 		}
 	}
-	return errors.Join(os.MkdirAll(d.Staging(), 0o711), os.MkdirAll(d.trash(), 0o700))
+	return cmp.Or(os.MkdirAll(d.Staging(), 0o711), os.MkdirAll(d.trash(), 0o700))
 }
 
 // Measure reports the disk's space, and whether the directory can be written.
@@ -138,7 +146,7 @@ func (d *Dir) probe() error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(probe.Close(), os.RemoveAll(probe.Name()))
+	return cmp.Or(probe.Close(), os.RemoveAll(probe.Name()))
 }
 
 func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
@@ -159,12 +167,14 @@ func (d *Dir) Remove(entry localizer.Entry) (free func() error, err error) {
 	return func() error { return os.RemoveAll(trashed) }, err
 }
 
-// RemoveJob deletes the directories of an application scope.
-func (d *Dir) RemoveJob(scope source.Scope) error {
-	if scope.User == "" || scope.Job == "" {
-		return nil
+// RemoveJob deletes the directories of an application scope. Its user may have been forgotten in a restart.
+func (d *Dir) RemoveJob(scope source.Scope) (err error) {
+	for _, path := range glob(d.Path, "usercache/*/appcache/*") {
+		if filepath.Base(path) == scope.Job {
+			err = errors.Join(err, os.RemoveAll(path))
+		}
 	}
-	return os.RemoveAll(filepath.Join(d.Path, localizer.ScopeDir(scope)))
+	return err
 }
 
 // EmptyTrash frees what an earlier agent left.

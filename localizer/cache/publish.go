@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"os"
@@ -25,7 +26,7 @@ func (d *Dir) Fill(entry localizer.Entry, uid uint32, fetch func(staging string)
 	// What cannot be removed now is removed at the next start.
 	defer os.RemoveAll(staging)
 
-	if err := errors.Join(os.Mkdir(staging, 0o700), os.Chmod(staging, 0o700), os.Lchown(staging, int(uid), int(uid))); err != nil {
+	if err := cmp.Or(os.Mkdir(staging, 0o700), os.Chmod(staging, 0o700), os.Lchown(staging, int(uid), int(uid))); err != nil {
 		return localizer.Content{}, diskError(err)
 	}
 	content, err := fetch(staging)
@@ -48,7 +49,7 @@ func diskError(err error) error {
 
 func publish(staging string, entry *localizer.Entry) error {
 	// From here on the worker cannot swap the content for a link.
-	if err := errors.Join(os.Lchown(staging, 0, 0), os.Chmod(staging, 0o700)); err != nil {
+	if err := cmp.Or(os.Lchown(staging, 0, 0), os.Chmod(staging, 0o700)); err != nil {
 		return err
 	}
 	if names, err := os.ReadDir(staging); err != nil {
