@@ -14,6 +14,7 @@ import (
 
 	"connectrpc.com/connect/v2"
 	"connectrpc.com/connect/v2/connecthttp"
+	"connectrpc.com/connect/v2/connectproto"
 
 	"github.com/bobbin-run/bobbin/api/client"
 )
@@ -21,6 +22,10 @@ import (
 // Connect serves RPCs over TLS until ctx ends.
 func Connect(ctx context.Context, listener net.Listener, certificate tls.Certificate, rpc *connect.Server, options ...connecthttp.Option) error {
 	mux := http.NewServeMux()
+	// People write JSON by hand, and a misspelt key must not pass as a default.
+	json := connectproto.NewJSONCodec()
+	json.UnmarshalOptions.DiscardUnknown = false
+	options = append(options, connecthttp.WithCodecs(connectproto.NewBinaryCodec(), json))
 	connecthttp.Mount(mux, rpc, append(client.Options(), options...)...)
 	return HTTP(ctx, tls.NewListener(listener, &tls.Config{
 		MinVersion:   tls.VersionTLS12,
