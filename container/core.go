@@ -22,7 +22,11 @@ const RecordPrefix = "container/"
 type Core struct {
 	machine    *statemachine.Machine[state, trigger, action]
 	containers map[string]*container
-	outputs    []Output
+	// devices are the node's GPUs. The manager counts them, but a container that it has given up on may still have one.
+	devices []string
+	// waiting are the containers that lack only devices, oldest first.
+	waiting []*container
+	outputs []Output
 }
 
 type container struct {
@@ -39,8 +43,8 @@ type container struct {
 }
 
 // New returns a core without containers.
-func New() *Core {
-	return &Core{machine: lifecycle.NewMachine(), containers: map[string]*container{}}
+func New(devices []string) *Core {
+	return &Core{machine: lifecycle.NewMachine(), containers: map[string]*container{}, devices: devices}
 }
 
 // Step handles one event.
@@ -78,6 +82,7 @@ func (c *Core) Step(e Event) []Output {
 	case Cleaned:
 		c.on(e.ID, cleaned, nil)
 	}
+	c.handOutDevices()
 	outputs := c.outputs
 	c.outputs = nil
 	return outputs
@@ -119,20 +124,51 @@ func (c *Core) awaitGate(k *container) {
 	}
 }
 
+func (c *Core) awaitDevices(k *container) {
+	if gpus := int(k.assignment.Capacity.GetGpus()); gpus > len(c.devices) {
+		k.result.Failure = failure.New(v1.Failure_NODE_LOST, "its node no longer has %d GPUs", gpus)
+		c.on(k.id, nothingToRun, nil)
+	} else if !slices.Contains(c.waiting, k) {
+		c.waiting = append(c.waiting, k)
+	}
+}
+
+func (c *Core) handOutDevices() {
+	c.waiting = slices.DeleteFunc(c.waiting, func(k *container) bool {
+		if gpus := int(k.assignment.Capacity.GetGpus()); gpus == 0 || gpus <= len(c.freeDevices()) {
+			c.on(k.id, devicesFree, nil)
+		}
+		return k.state != scheduled
+	})
+}
+
+func (c *Core) freeDevices() []string {
+	free := slices.Clone(c.devices)
+	for _, k := range c.containers {
+		if k.state == running || k.state == killing {
+			free = slices.DeleteFunc(free, func(device string) bool { return slices.Contains(k.record.GetDevices(), device) })
+		}
+	}
+	return free
+}
+
 func (c *Core) launch(k *container) {
 	a := k.assignment
 	k.record = &v1.ContainerRecord{
 		Resources: k.resources,
 		Assignment: &v1.Assignment{
-			Attempt: a.Attempt, Job: a.Job, User: a.User, ReportActivity: a.ReportActivity,
+			Attempt: a.Attempt, Job: a.Job, User: a.User, Capacity: a.Capacity, ReportActivity: a.ReportActivity,
 			KeepOutput: a.KeepOutput, UploadOutput: a.UploadOutput, Partitions: a.Partitions,
 		},
+	}
+	if gpus := a.Capacity.GetGpus(); gpus > 0 {
+		k.record.Devices = c.freeDevices()[:gpus]
 	}
 	for _, entry := range k.entries {
 		k.record.Entries = append(k.record.Entries, entry.ID)
 	}
 	c.emit(statemachine.Record{Key: RecordPrefix + k.id, Value: k.record})
-	c.emit(Launch{a, k.entries})
+	c.emit(Launch{a, k.entries, k.record.Devices})
 }
 
 func (c *Core) watch(k *container) {

@@ -96,6 +96,7 @@ type (
 	Launch struct {
 		Assignment *v1.Assignment
 		Entries    []Entry
+		Devices    []string
 	}
 	// Watch waits for an adopted container.
 	Watch struct{ Assignment *v1.Assignment }

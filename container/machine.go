@@ -26,6 +26,7 @@ const (
 	resourceFailed trigger = "ResourceFailed"
 	nothingToRun   trigger = "NothingToRun"
 	proceed        trigger = "Proceed"
+	devicesFree    trigger = "DevicesFree"
 	alive          trigger = "Alive"
 	exit           trigger = "Exit"
 	kill           trigger = "Kill"
@@ -50,7 +51,8 @@ var lifecycle = statemachine.NewTable(fresh,
 	row(localizing, resourceFailed, reported, (*Core).reportUnlaunched),
 	row(localizing, kill, reported, (*Core).reportKilled),
 
-	row(scheduled, proceed, running, (*Core).launch),
+	row(scheduled, proceed, scheduled, (*Core).awaitDevices),
+	row(scheduled, devicesFree, running, (*Core).launch),
 	row(scheduled, nothingToRun, reported, (*Core).reportUnlaunched),
 	row(scheduled, kill, reported, (*Core).reportKilled),
 
@@ -70,6 +72,7 @@ var lifecycle = statemachine.NewTable(fresh,
 	ignore(resourceFailed, "the download failed after the kill", fresh, scheduled, running, killing, committing, reported, cleaning, done),
 	ignore(nothingToRun, "it follows only localization", fresh, localizing, running, killing, committing, reported, cleaning, done),
 	ignore(proceed, "the manager repeats it when the container reports that it waits", fresh, localizing, running, killing, committing, reported, cleaning, done),
+	ignore(devicesFree, "it does not wait for any", fresh, localizing, running, killing, committing, reported, cleaning, done),
 	ignore(alive, "nobody waits for its progress", fresh, localizing, scheduled, killing, committing, reported, cleaning, done),
 	ignore(exit, "it is not running", fresh, localizing, scheduled, committing, reported, cleaning, done),
 	ignore(kill, "it is already ending", killing, reported, cleaning, done),

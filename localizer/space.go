@@ -84,6 +84,15 @@ func (d *disk) brokenness() string {
 	return fmt.Sprintf("cache directory %s is broken: %s", d.dir, d.problem)
 }
 
+// Space says how full the cache is.
+func (s *Service) Space() *v1.Space {
+	space := &v1.Space{Limit: s.limit()}
+	for _, d := range s.disks {
+		space.Dirs = append(space.Dirs, &v1.Space_Dir{Path: d.dir, Used: d.used + d.reserved, DiskFree: d.free, DiskTotal: d.total, Problem: d.problem})
+	}
+	return space
+}
+
 func (s *Service) limit() int64 {
 	if s.config.Size > 0 {
 		return s.config.Size

@@ -6,8 +6,6 @@ package nodemanager
 
 import (
 	"context"
-	"crypto/rand"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -23,8 +21,6 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container"
 	"github.com/bobbin-run/bobbin/container/containerd"
-	"github.com/bobbin-run/bobbin/internal/atomicfile"
-	"github.com/bobbin-run/bobbin/internal/pki"
 	"github.com/bobbin-run/bobbin/internal/store"
 	"github.com/bobbin-run/bobbin/localizer"
 	"github.com/bobbin-run/bobbin/localizer/fetch"
@@ -41,8 +37,12 @@ const tickInterval = 200 * time.Millisecond
 // Config is an agent's settings.
 type Config struct {
 	Name, Rack, Dir string
-	Capacity        *v1.Capacity
-	Manager         client.Config
+	Labels          map[string]string
+	// Capacity lacks the GPUs, which are the CDI devices of GPUKind.
+	Capacity   *v1.Capacity
+	GPUKind    string
+	Membership *link.Membership
+	Health     HealthScript
 	// Listener takes the calls of other nodes, which dial Address.
 	Listener net.Listener
 	Address  string
@@ -54,6 +54,8 @@ type Config struct {
 
 	Runtime   containerd.Config
 	KillGrace time.Duration
+	// TaskDisk is the scratch space of a task that asks for none.
+	TaskDisk int64
 }
 
 // effects is what every performer of effects is given.
@@ -85,6 +87,7 @@ type agent struct {
 	fetcher    *fetcher
 	launcher   *launcher
 	answerer   *answerer
+	checks     *checks
 }
 
 // Run runs an agent until ctx ends or its state cannot be saved.
@@ -94,17 +97,19 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer records.Close()
-	manager, err := client.New(config.Manager)
-	if err != nil {
-		return err
-	}
+	manager := config.Membership.Manager
 	runtime, err := containerd.Connect(ctx, config.Runtime)
 	if err != nil {
 		return err
 	}
 	defer runtime.Close()
-	identity, certificate, err := identify(config)
+	self, err := identify(config, runtime)
 	if err != nil {
+		return err
+	}
+	if err := config.Membership.Establish(ctx, config.Name, self.hello.Instance); ctx.Err() != nil {
+		return nil
+	} else if err != nil {
 		return err
 	}
 
@@ -121,17 +126,20 @@ func Run(ctx context.Context, config Config) error {
 	if err := a.wire(config, manager, runtime); err != nil {
 		return err
 	}
-	if err := a.recover(config, identity, records, runtime); err != nil {
+	if err := a.recover(config, self, records, runtime); err != nil {
 		return err
 	}
 	a.answerer = &answerer{a.effects, manager.Agent, a.view(), runtime, a.disks}
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.dispatcher.Run(effectsCtx) })
-	group.Go(func() error { return servePeers(ctx, config.Listener, certificate, a.view(), a.disks.outputs) })
-	group.Go(func() error { return serveDrivers(ctx, config.Dir, config.Manager) })
+	group.Go(func() error { return servePeers(ctx, config.Listener, self.certificate, a.view(), a.disks.outputs) })
+	group.Go(func() error { return serveDrivers(ctx, config.Dir, config.Membership.Where()) })
+	a.checks.start()
+	refused := make(chan struct{}, 1)
+	a.link.Refused = refused
 	a.work.Go(func() { a.link.Run(ctx) })
-	a.work.Go(func() { a.watchRuntime(runtime) })
+	a.work.Go(func() { config.Membership.Keep(ctx, self.hello.Instance, refused, func() { a.post(route.Expelled{}) }) })
 	a.work.Go(a.disks.run)
 	slog.Info("agent started", "node", config.Name, "address", config.Address)
 
@@ -139,18 +147,6 @@ func Run(ctx context.Context, config Config) error {
 	_, _ = a.dispatcher.Ask(localizer.Stopping{}) // fails only if the dispatcher did, which Wait reports
 	stopEffects()
 	return group.Wait()
-}
-
-func identify(config Config) (*v1.Hello, tls.Certificate, error) {
-	certificate, err := pki.SelfSigned(filepath.Join(config.Dir, "node.pem"), config.Name)
-	if err != nil {
-		return nil, certificate, err
-	}
-	instance, err := atomicfile.ReadOrCreate(filepath.Join(config.Dir, "instance"), func() ([]byte, error) { return []byte(rand.Text()), nil })
-	return &v1.Hello{
-		Protocol: v1.Protocol, Name: config.Name, Instance: string(instance), Capacity: config.Capacity, Rack: config.Rack,
-		Peer: &v1.Peer{Node: config.Name, Address: config.Address, CertificateSha256: client.Fingerprint(certificate.Certificate[0])},
-	}, certificate, err
 }
 
 func (a *agent) wire(config Config, manager *client.Client, runtime *containerd.Runtime) error {
@@ -165,14 +161,15 @@ func (a *agent) wire(config Config, manager *client.Client, runtime *containerd.
 		Received: func(message *v1.ManagerMessage) { a.post(message) },
 	}
 	a.disks = newDisks(a.effects, config.Localizer.Dirs, runtime, kept)
-	workers := workers{config.Policy, config.PublicUID, config.Manager, manager.Agent, a.disks.stagings}
+	workers := workers{config.Policy, config.PublicUID, config.Membership.Where(), manager.Agent, a.disks.stagings}
 	a.fetcher = &fetcher{a.effects, workers, a.disks, images{runtime, registries}, map[int]*runner{}}
-	a.launcher = newLauncher(a.effects, config, runtime, workers, committer{runtime, manager, kept})
+	a.checks = &checks{effects: a.effects, dir: config.Dir, runtime: runtime, script: config.Health}
+	a.launcher = newLauncher(a.effects, config, runtime, workers, committer{runtime, manager, kept, config.TaskDisk}, a.checks.checkHost)
 	return nil
 }
 
 // recover builds the core from the cache and the records, and removes what no record claims.
-func (a *agent) recover(config Config, identity *v1.Hello, records *store.Store, runtime *containerd.Runtime) error {
+func (a *agent) recover(config Config, self identity, records *store.Store, runtime *containerd.Runtime) error {
 	entries, err := a.disks.open()
 	if err != nil {
 		return err
@@ -182,7 +179,7 @@ func (a *agent) recover(config Config, identity *v1.Hello, records *store.Store,
 	if err := errors.Join(applicationsErr, containersErr); err != nil {
 		return err
 	}
-	a.core = route.New(identity, localizer.New(config.Localizer, entries))
+	a.core = route.New(self.hello, localizer.New(config.Localizer, entries), self.devices)
 	a.post(route.Recover{Applications: applications, Containers: containers})
 	a.disks.measureAll()
 
@@ -232,19 +229,6 @@ func (a *agent) perform(output route.Output) {
 	default:
 		panic(fmt.Sprintf("nothing performs %T", o))
 	}
-}
-
-func (a *agent) watchRuntime(runtime *containerd.Runtime) {
-	const interval, patience = 2 * time.Second, 10 * time.Second
-	every(a.ctx, interval, func() {
-		ctx, cancel := context.WithTimeout(a.ctx, patience)
-		defer cancel()
-		var checked route.RuntimeChecked
-		if err := runtime.Check(ctx); err != nil {
-			checked.Problem = fmt.Sprintf("containerd does not answer: %v", err)
-		}
-		a.post(checked)
-	})
 }
 
 func every(ctx context.Context, interval time.Duration, do func()) {

@@ -68,6 +68,12 @@ func (a *answerer) answerCache(ctx context.Context, call *v1.Call_Cache, send fu
 	entries = slices.DeleteFunc(entries, func(e localizer.Listed) bool {
 		return !e.Matches(call.GetMatch()) || !caller.GetAdmin() && e.User != "" && e.User != caller.GetName()
 	})
+	for _, e := range entries {
+		// The holders of a public entry may be other users' attempts.
+		for i := 0; i < len(e.Holders) && e.User == "" && !caller.GetAdmin(); i++ {
+			e.Holders[i] = "a task"
+		}
+	}
 	var problems map[string]string
 	switch call.GetAction() {
 	case v1.Call_Cache_EVICT:

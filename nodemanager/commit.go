@@ -17,7 +17,6 @@ import (
 	"github.com/bobbin-run/bobbin/api/client"
 	"github.com/bobbin-run/bobbin/api/failure"
 	"github.com/bobbin-run/bobbin/api/id"
-	"github.com/bobbin-run/bobbin/api/tree"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container"
 	"github.com/bobbin-run/bobbin/container/containerd"
@@ -32,6 +31,8 @@ type committer struct {
 	runtime *containerd.Runtime
 	manager *client.Client
 	kept    outputs.Store
+	// defaultDisk is for tasks that ask for none.
+	defaultDisk int64
 }
 
 // commit gives up on the output once alive ends, but not on the logs.
@@ -78,29 +79,24 @@ func (c committer) saveLog(ctx context.Context, result *result, stream v1.Stream
 
 // saveOutput uploads a failed attempt's output too: it may hold a test report.
 func (c committer) saveOutput(ctx context.Context, result *result, a *v1.Assignment, succeeded bool) (output *v1.Output, err error) {
-	attempt, _ := id.ParseAttempt(a.Attempt)
-	out := filepath.Join(c.runtime.TaskDir(a.Attempt), "out")
+	out := outputs.Out{Path: filepath.Join(c.runtime.TaskDir(a.Attempt), "out"), Limit: cmp.Or(a.Capacity.GetDisk(), c.defaultDisk)}
 	output = &v1.Output{}
 	if a.KeepOutput && succeeded {
-		if out, err = c.kept.Take(attempt, c.runtime.TaskDir(a.Attempt)); err != nil {
+		attempt, _ := id.ParseAttempt(a.Attempt)
+		if output, err = c.kept.Keep(attempt, out, a.Partitions); err != nil {
 			return nil, err
 		}
-		if output, err = c.kept.Commit(attempt, a.Partitions); err != nil || !a.UploadOutput {
-			return output, err
-		}
 	}
-	if present, err := outputs.Present(out); err != nil || !present {
-		return output, err
+	empty, err := out.Empty()
+	if err == nil && !empty && (a.UploadOutput || !succeeded) {
+		output.Blob, err = result.attach(ctx, func(w io.Writer) error {
+			summary, err := out.Pack(w)
+			output.Digest, output.Bytes = cmp.Or(output.Digest, summary.Digest), summary.Bytes
+			return err
+		})
 	}
-	output.Blob, err = result.attach(ctx, func(w io.Writer) error {
-		summary, err := tree.Pack(w, out)
-		output.Digest, output.Bytes = cmp.Or(output.Digest, summary.Digest), summary.Bytes
-		if err != nil {
-			return failure.Errorf(v1.Failure_BAD_OUTPUT, "cannot read the output: %v", err)
-		}
-		return nil
-	})
-	return output, err
+	// What was read may not be what the task wrote, if the node's disk filled up under it.
+	return output, cmp.Or(c.runtime.CheckScratch(a.Attempt), err)
 }
 
 // result is a report that is being filled.

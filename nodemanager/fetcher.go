@@ -122,7 +122,7 @@ func (d *download) fill(ctx context.Context, staging string) (fetch.Result, erro
 	}
 	result, err := d.runner.process.Fetch(ctx, request, staging, hooks)
 	if err == nil && !result.Unchanged && d.order.Entry.IsImage() {
-		result.Bytes, err = d.images.load(ctx, d.order.Entry, staging)
+		result.Bytes, err = d.images.load(ctx, d.order.Entry, staging, hooks)
 	}
 	return result, err
 }

@@ -60,7 +60,7 @@ func (i images) pull(ctx context.Context, entry localizer.Entry, request fetch.R
 }
 
 // load imports the archive that a worker left in staging.
-func (i images) load(ctx context.Context, entry localizer.Entry, staging string) (diskBytes int64, err error) {
+func (i images) load(ctx context.Context, entry localizer.Entry, staging string, hooks worker.Hooks) (diskBytes int64, err error) {
 	root, err := os.OpenRoot(staging)
 	if err != nil {
 		return 0, err
@@ -71,7 +71,7 @@ func (i images) load(ctx context.Context, entry localizer.Entry, staging string)
 		return 0, err
 	}
 	defer archive.Close()
-	if diskBytes, err = i.runtime.ImportImage(ctx, entry.ID, entry.User, archive); err != nil {
+	if diskBytes, err = i.runtime.ImportImage(ctx, entry.ID, entry.User, archive, func(total int64) error { return hooks.Room(ctx, total) }); err != nil {
 		return 0, err
 	}
 	return diskBytes, leaveNote(staging, entry)

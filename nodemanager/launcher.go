@@ -1,6 +1,7 @@
 package nodemanager
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"math"
@@ -35,6 +36,8 @@ type launcher struct {
 	committer committer
 	grace     time.Duration
 	apiDir    string
+	// checkHost finds out whether a fault is the node's.
+	checkHost func()
 	creating  *semaphore.Weighted
 	// lives is touched only by perform.
 	lives map[string]life
@@ -46,9 +49,9 @@ type life struct {
 	kill context.CancelFunc
 }
 
-func newLauncher(e effects, config Config, r *containerd.Runtime, w workers, c committer) *launcher {
+func newLauncher(e effects, config Config, r *containerd.Runtime, w workers, c committer, checkHost func()) *launcher {
 	creating := semaphore.NewWeighted(int64(createsPerCPU * runtime.NumCPU()))
-	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), creating, map[string]life{}}
+	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), checkHost, creating, map[string]life{}}
 }
 
 func (l *launcher) perform(output container.Output) {
@@ -61,7 +64,13 @@ func (l *launcher) perform(output container.Output) {
 		l.lives[o.ID].kill()
 	case container.Commit:
 		alive := l.lives[o.Assignment.Attempt].ctx
-		l.work.Go(func() { l.tell(container.Committed{Result: l.committer.commit(l.ctx, alive, o)}) })
+		l.work.Go(func() {
+			result := l.committer.commit(l.ctx, alive, o)
+			if reason := result.Failure.GetReason(); reason == v1.Failure_NODE_FAULT || reason == v1.Failure_NO_ROOM {
+				l.checkHost()
+			}
+			l.tell(container.Committed{Result: result})
+		})
 	case container.Clean:
 		delete(l.lives, o.ID)
 		l.work.Go(func() {
@@ -103,10 +112,14 @@ func (l *launcher) launch(alive context.Context, o container.Launch) *v1.Failure
 		l.post(container.Alive{ID: a.Attempt})
 		return failure.From(l.workers.publish(ctx, a), v1.Failure_NODE_FAULT)
 	}
-	err := l.creating.Acquire(ctx, 1)
+	spec := l.spec(o)
+	var err error
+	if spec.Secrets, err = l.workers.secrets(ctx, a); err == nil {
+		err = l.creating.Acquire(ctx, 1)
+	}
 	if err == nil {
 		// A kill waits for the creation: containerd would otherwise go on with it unseen.
-		err = l.runtime.Create(l.ctx, l.spec(o))
+		err = l.runtime.Create(l.ctx, spec)
 		l.creating.Release(1)
 	}
 	if err == nil {
@@ -129,7 +142,8 @@ func (l *launcher) spec(o container.Launch) containerd.Spec {
 	spec := containerd.Spec{
 		ID: a.Attempt, Command: a.Command, Env: a.Env, Workdir: a.Workdir,
 		User: a.User.Name, UID: a.User.Uid, GID: a.User.Uid,
-		CPUMillis: a.Capacity.CpuMillis, Memory: a.Capacity.Memory, HostNetwork: a.Network == v1.StageSpec_HOST,
+		CPUMillis: a.Capacity.CpuMillis, Memory: a.Capacity.Memory, Disk: cmp.Or(a.Capacity.Disk, l.committer.defaultDisk),
+		Network: a.Network, Root: a.Root, Devices: o.Devices,
 	}
 	for i, resource := range a.Resources {
 		if resource.Type == v1.Resource_IMAGE {

@@ -63,14 +63,17 @@ func (p peerServer) ReadEntry(ctx context.Context, request *v1.ReadEntryRequest,
 			err = missing
 			return
 		}
-		err = sendTree(stream.Send, func(w *tree.Writer) error {
+		err = sendChunks(stream.Send, func(w io.Writer) error {
 			root, err := os.OpenRoot(entry.Path())
 			if err != nil {
 				return err
 			}
 			defer root.Close()
-			_, err = w.Add(root, "content", "content")
-			return err
+			packer := tree.NewWriter(w)
+			if _, err := packer.Add(root, "content", "content"); err != nil {
+				return err
+			}
+			return packer.Close()
 		})
 	})
 	if !held {
@@ -83,29 +86,23 @@ func (p peerServer) ReadOutputs(ctx context.Context, request *v1.ReadOutputsRequ
 	if _, err := p.authorize(ctx, request.Job); err != nil {
 		return err
 	}
-	return sendTree(stream.Send, func(w *tree.Writer) error {
+	return sendChunks(stream.Send, func(w io.Writer) error {
 		for _, name := range request.Attempts {
 			attempt, ok := id.ParseAttempt(name)
 			if !ok || attempt.Task.Job.String() != request.Job {
 				return connect.Errorf(connect.CodeInvalidArgument, "%q is no attempt of %s", name, request.Job)
 			}
-			if err := p.kept.Pack(w, attempt, request.Partition); ctx.Err() != nil {
+			if err := p.kept.Copy(w, attempt, request.Partition); ctx.Err() != nil {
 				return ctx.Err()
 			} else if err != nil {
 				slog.Warn("an output is lost", "attempt", name, "cause", err)
 				return connect.NewError(connect.CodeDataLoss, name)
 			}
 		}
-		return nil
+		return tree.NewWriter(w).Close()
 	})
 }
 
-func sendTree(send func(*v1.Chunk) error, add func(*tree.Writer) error) error {
-	return client.SendChunks(func(data []byte) error { return send(&v1.Chunk{Data: data}) }, func(w io.Writer) error {
-		packer := tree.NewWriter(w)
-		if err := add(packer); err != nil {
-			return err
-		}
-		return packer.Close()
-	})
+func sendChunks(send func(*v1.Chunk) error, produce func(io.Writer) error) error {
+	return client.SendChunks(func(data []byte) error { return send(&v1.Chunk{Data: data}) }, produce)
 }

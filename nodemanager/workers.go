@@ -3,6 +3,8 @@ package nodemanager
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 
 	"connectrpc.com/connect/v2"
 	"github.com/cenkalti/backoff/v5"
@@ -41,7 +43,7 @@ func (w workers) credential(ctx context.Context, job, name, rawSource string) (c
 		return nil, nil
 	}
 	request := &v1.GetCredentialRequest{Job: job, Name: name, Source: rawSource}
-	err = persist(ctx, "get a credential for "+source.Redact(rawSource), func() error {
+	err = persist(ctx, "get the credential "+name, func() error {
 		response, err := w.agentAPI.GetCredential(ctx, request)
 		if refusal, ok := errors.AsType[*connect.Error](err); ok && client.Refused(err) {
 			return backoff.Permanent(failure.Errorf(v1.Failure_BAD_SOURCE, "%s", refusal.Message()))
@@ -50,6 +52,22 @@ func (w workers) credential(ctx context.Context, job, name, rawSource string) (c
 		return err
 	})
 	return credential, err
+}
+
+// secrets returns a task's secrets as KEY=VALUE. They stay out of the assignment, and so out of every record.
+func (w workers) secrets(ctx context.Context, a *v1.Assignment) (env []string, err error) {
+	for _, variable := range slices.Sorted(maps.Keys(a.Secrets)) {
+		credential, err := w.credential(ctx, a.Job, a.Secrets[variable], "")
+		if err != nil {
+			return nil, err
+		}
+		secret, err := source.ParseCredential(credential)
+		if err != nil {
+			return nil, err
+		}
+		env = append(env, variable+"="+secret.Text)
+	}
+	return env, nil
 }
 
 func (w workers) publish(ctx context.Context, a *v1.Assignment) error {

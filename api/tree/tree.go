@@ -11,6 +11,7 @@ import (
 	"bufio"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -90,6 +91,15 @@ func (w *Writer) Add(root *os.Root, name, as string) (Summary, error) {
 func (w *Writer) AddDir(as string) error {
 	if w.err == nil {
 		w.err = w.tar.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: as + "/", Mode: 0o755, Format: tar.FormatGNU})
+	}
+	return w.err
+}
+
+// Cut writes out what was added, and keeps later entries from linking to it, so that the stream can be cut here.
+func (w *Writer) Cut() error {
+	clear(w.linked)
+	if w.err == nil {
+		w.err = errors.Join(w.tar.Flush(), w.out.Flush())
 	}
 	return w.err
 }

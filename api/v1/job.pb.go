@@ -493,7 +493,7 @@ type Job struct {
 	Finished  *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=finished,proto3" json:"finished,omitempty"`
 	Pool      string                 `protobuf:"bytes,14,opt,name=pool,proto3" json:"pool,omitempty"`
 	Priority  JobSpec_Priority       `protobuf:"varint,15,opt,name=priority,proto3,enum=bobbin.v1.JobSpec_Priority" json:"priority,omitempty"`
-	// Why the job, or a part of it, is not running.
+	// Why nothing of the job is running.
 	Waiting string `protobuf:"bytes,16,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	// The attempt whose failure ended the job.
 	FailedAttempt string   `protobuf:"bytes,17,opt,name=failed_attempt,json=failedAttempt,proto3" json:"failed_attempt,omitempty"`

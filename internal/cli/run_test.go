@@ -66,7 +66,7 @@ func TestWrongUsage(t *testing.T) {
 		"run --each-line none x":                "cannot read none",
 		"run --each-line= x":                    "is empty",
 		"run --env NOT_SET_HERE x":              "NAME=VALUE",
-		"run --network bridge x":                "none or host",
+		"run --network nat x":                "none, bridge or host",
 		"run --detach --out d x":                "bobbin output",
 		"run --file none x":                     "no file or directory none",
 		"run --file example.org/a?sig=SECRET x": "no file or directory",
@@ -84,7 +84,7 @@ func TestWrongUsage(t *testing.T) {
 		"cache ls --node a --dir d":      "not both",
 		"cache ls --dir data":            "not a cache directory",
 		"cache warm":                     "say what to fetch",
-		"credential set c --type secret": "--type must be",
+		"credential set c --type ssh": "--type must be",
 		"credential set c --type http":   "is empty",
 	} {
 		bobbin(t, line).says(2, want)

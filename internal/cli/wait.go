@@ -94,8 +94,7 @@ func (a *app) newWaitNotice() *waitNotice {
 }
 
 func (n *waitNotice) update(job *v1.Job) {
-	// Tasks that queue behind the job's own are no news.
-	waiting := job.GetWaiting() != "" && job.GetCounters().GetRunning() == 0
+	waiting := job.GetWaiting() != ""
 	if waiting {
 		n.line.Store("bobbin: " + job.GetId() + " is waiting: " + job.GetWaiting())
 	}

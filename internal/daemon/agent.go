@@ -2,14 +2,13 @@ package daemon
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -17,29 +16,30 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/net/http/httpproxy"
 
-	"github.com/bobbin-run/bobbin/api/client"
 	"github.com/bobbin-run/bobbin/api/units"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
-	"github.com/bobbin-run/bobbin/internal/atomicfile"
+	"github.com/bobbin-run/bobbin/container/containerd"
 	"github.com/bobbin-run/bobbin/internal/config"
 	"github.com/bobbin-run/bobbin/nodemanager"
+	"github.com/bobbin-run/bobbin/nodemanager/link"
 )
 
 type agentFlags struct {
 	common
 	nodemanager.Config
-	join, sourceCA              string
-	cpus                        float64
-	memory, cacheSize, logLimit units.Bytes
+	join, sourceCA                              string
+	cpus                                        float64
+	labels                                      []string
+	memory, cacheSize, logLimit, disk, taskDisk units.Bytes
 }
 
 func agentCommand() *cobra.Command {
-	f := &agentFlags{logLimit: 256 << 20}
+	f := &agentFlags{logLimit: 256 << 20, taskDisk: containerd.DefaultDisk}
 	command := &cobra.Command{
 		Use:     "agent",
 		Short:   "Run the agent, which caches resources and starts containers on this host",
 		Long:    "Run the agent. It needs root and containerd. Containers keep running when it stops.",
-		Example: `  sudo bobbin agent --join "$(cat join-token)" --cache-dir /mnt/nvme/bobbin`,
+		Example: `  sudo bobbin agent --join TOKEN --cache-dir /mnt/nvme/bobbin`,
 		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
 			if err := needRoot("the agent"); err != nil {
@@ -50,7 +50,10 @@ func agentCommand() *cobra.Command {
 				return err
 			}
 			defer release()
-			if err := cmp.Or(f.readJoin(), f.readSizes(), f.readPaths(), f.readNetwork(listener)); err != nil {
+			if err := cmp.Or(f.readJoin(), f.readLabels(), f.readSizes(), f.readPaths()); err != nil {
+				return err
+			}
+			if err := f.readNetwork(listener); err != nil {
 				return err
 			}
 			return nodemanager.Run(command.Context(), f.Config)
@@ -64,11 +67,18 @@ func agentCommand() *cobra.Command {
 }
 
 func (f *agentFlags) declareNode(flags *pflag.FlagSet) {
-	flags.StringVar(&f.join, "join", "", "the manager's join `token`; needed only the first time")
+	flags.StringVar(&f.join, "join", "", "the `token` from bobbin node token; needed only the first time")
 	flags.StringVar(&f.Name, "name", "", "the node's `name` (default: the host's)")
 	flags.StringVar(&f.Rack, "rack", "", "the node's `rack`, for placing tasks near their inputs")
 	flags.Float64Var(&f.cpus, "cpus", 0, "the `number` of CPUs to offer (default: all)")
 	flags.Var(&f.memory, "memory", "the memory to offer (default: nine tenths of the host's)")
+	flags.Var(&f.disk, "disk", "the scratch space to offer to tasks that ask for some (default: a third of the disk of --dir)")
+	flags.StringArrayVar(&f.labels, "label", nil, "a label that jobs can ask for, as `K=V`; may be repeated")
+	flags.StringVar(&f.GPUKind, "gpu-kind", "nvidia.com/gpu", "the CDI `kind` of the devices to offer as GPUs")
+	flags.StringArrayVar(&f.Runtime.CDIDirs, "cdi-dir", nil, "a `directory` of CDI files (default: /etc/cdi and /var/run/cdi)")
+	flags.StringVar(&f.Health.Path, "health-script", "", "a `program` that makes the node unhealthy by printing a line that starts with ERROR, or by failing")
+	flags.DurationVar(&f.Health.Interval, "health-interval", time.Minute, "the `time` between its runs")
+	flags.DurationVar(&f.Health.Timeout, "health-timeout", 30*time.Second, "the `time` after which it counts as failed")
 }
 
 func (f *agentFlags) declareCache(flags *pflag.FlagSet) {
@@ -92,38 +102,49 @@ func (f *agentFlags) declareRuntime(flags *pflag.FlagSet) {
 	flags.StringVar(&f.Runtime.Snapshotter, "snapshotter", "overlayfs", "the snapshotter's `name`: overlayfs or native")
 	flags.Var(&f.logLimit, "log-limit", "how much of an attempt's logs is kept")
 	flags.Int64Var(&f.Runtime.PidsLimit, "pids-limit", 4096, "how `many` processes and threads a task may have")
+	flags.Var(&f.taskDisk, "task-disk", "the scratch space of a task that asks for none")
+	flags.BoolVar(&f.Runtime.NoDiskLimit, "no-disk-limit", false, "do not limit scratch space, on a host without loop devices")
+	flags.StringArrayVar(&f.Runtime.CNIBinDirs, "cni-dir", nil, "a `directory` of CNI plugins (default: /opt/cni/bin, /usr/lib/cni and /usr/libexec/cni)")
+	flags.StringVar(&f.Runtime.BridgeSubnet, "bridge-subnet", "10.213.0.0/16", "the `subnet` of tasks with a bridge network")
+	flags.StringArrayVar(&f.Runtime.BridgeDNS, "bridge-dns", nil, "the `address` of a name server for them (default: the host's)")
 	flags.BoolVar(&f.Runtime.Allow32Bit, "allow-32-bit", false, "let tasks run 32-bit programs, which slows every launch")
 	flags.DurationVar(&f.KillGrace, "kill-grace", 10*time.Second, "the `time` from TERM to KILL")
 }
 
 func (f *agentFlags) readJoin() (err error) {
-	path := filepath.Join(f.dir, "join-token")
-	if f.join != "" {
-		if f.Manager, err = client.ParseJoinToken(f.join); err != nil {
-			return usagef("--join: %v", err)
+	if f.Membership, err = link.LoadMembership(f.dir, f.join); err != nil {
+		return usageError{err}
+	}
+	// Health scripts and containerd's clients have no use for it.
+	return os.Unsetenv("BOBBIN_JOIN")
+}
+
+func (f *agentFlags) readLabels() error {
+	f.Labels = map[string]string{}
+	for _, label := range f.labels {
+		key, value, ok := strings.Cut(label, "=")
+		if key = strings.TrimSpace(key); !ok || key == "" {
+			return usagef("--label %s: write KEY=VALUE", label)
 		}
-		return atomicfile.Write(path, []byte(f.join), 0o600)
+		f.Labels[key] = strings.TrimSpace(value)
 	}
-	saved, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return usagef("this node has not joined a cluster: pass --join with the token in the manager's join-token file")
-	} else if err == nil {
-		f.Manager, err = client.ParseJoinToken(string(saved))
-	}
-	return err
+	return nil
 }
 
 func (f *agentFlags) readSizes() error {
-	if !(f.cpus >= 0 && f.cpus < 1e6) || f.Localizer.PublicSlots < 1 || f.Localizer.RunnerSlots < 1 || f.PublicUID == 0 {
-		return usagef("--cpus, --public-downloads, --runners and --public-uid must be positive")
+	if !(f.cpus >= 0 && f.cpus < 1e6) || f.Localizer.PublicSlots < 1 || f.Localizer.RunnerSlots < 1 || f.PublicUID == 0 ||
+		f.taskDisk <= 0 || f.Health.Interval <= 0 || f.Health.Timeout <= 0 {
+		return usagef("--cpus, --public-downloads, --runners, --public-uid, --task-disk, --health-interval and --health-timeout must be positive")
 	}
 	var host syscall.Sysinfo_t
-	if err := syscall.Sysinfo(&host); err != nil {
+	var disk syscall.Statfs_t
+	if err := cmp.Or(syscall.Sysinfo(&host), syscall.Statfs(f.dir, &disk)); err != nil {
 		return err
 	}
 	// A whole number of MiB, so that a reboot does not change the node by a few pages.
 	memory := int64(host.Totalram) * int64(host.Unit) * 9 / 10 &^ (1<<20 - 1)
 	f.Capacity = &v1.Capacity{CpuMillis: int64(cmp.Or(f.cpus, float64(runtime.NumCPU())) * 1000), Memory: cmp.Or(int64(f.memory), memory)}
+	f.Capacity.Disk, f.TaskDisk = cmp.Or(int64(f.disk), int64(disk.Blocks)*disk.Bsize/3&^(1<<20-1)), int64(f.taskDisk)
 	f.Localizer.Size, f.Runtime.LogLimit = int64(f.cacheSize), int64(f.logLimit)
 	return nil
 }
@@ -157,7 +178,7 @@ func (f *agentFlags) readNetwork(listener net.Listener) (err error) {
 	proxies := httpproxy.FromEnvironment()
 	f.Policy.Proxy = cmp.Or(f.Policy.Proxy, proxies.HTTPSProxy, proxies.HTTPProxy)
 	f.Policy.NoProxy = cmp.Or(f.Policy.NoProxy, proxies.NoProxy)
-	if f.Name == "" {
+	if f.Name = cmp.Or(f.Name, f.Membership.Name()); f.Name == "" {
 		if f.Name, err = os.Hostname(); err != nil {
 			return err
 		}
@@ -165,7 +186,7 @@ func (f *agentFlags) readNetwork(listener net.Listener) (err error) {
 	f.Listener = listener
 	f.Address, err = f.address(listener, func() (string, error) {
 		// Connecting a UDP socket sends nothing, and picks the address that faces the manager.
-		route, err := net.Dial("udp", f.Manager.Address)
+		route, err := net.Dial("udp", f.Membership.Where().Address)
 		if err != nil {
 			return "", fmt.Errorf("there is no route to the manager: %w", err)
 		}

@@ -122,16 +122,26 @@ func (c *cluster) start(ctx context.Context) (admin client.Config, err error) {
 	if err = cmp.Or(err, c.containerd.WaitReady(ctx)); err != nil {
 		return admin, err
 	}
-	token, err := os.ReadFile(filepath.Join(managerDir, server.JoinTokenFile))
+	token, err := joinToken(ctx, admin)
 	if err != nil {
 		return admin, err
 	}
 	for i := 1; i <= c.Nodes; i++ {
-		if err := c.startAgent(fmt.Sprint("node-", i), string(token)); err != nil {
+		if err := c.startAgent(fmt.Sprint("node-", i), token); err != nil {
 			return admin, err
 		}
 	}
 	return admin, poll(ctx, func() bool { return readyNodes(ctx, admin) >= c.Nodes })
+}
+
+func joinToken(ctx context.Context, admin client.Config) (string, error) {
+	manager, err := client.New(admin)
+	if err != nil {
+		return "", err
+	}
+	defer manager.Close()
+	response, err := manager.Nodes.CreateJoinToken(ctx, &v1.CreateJoinTokenRequest{})
+	return response.GetToken(), err
 }
 
 func (c *cluster) startAgent(name, token string) error {

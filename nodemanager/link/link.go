@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"connectrpc.com/connect/v2"
 	"github.com/cenkalti/backoff/v5"
 	"golang.org/x/sync/errgroup"
 
@@ -25,6 +26,8 @@ type Link struct {
 	Opened func(session int)
 	// Received takes each message of the manager.
 	Received func(*v1.ManagerMessage)
+	// Refused is told, if it has room, that the manager does not accept the node's identity.
+	Refused chan<- struct{}
 
 	mutex   sync.Mutex
 	session int
@@ -73,6 +76,12 @@ func (l *Link) Run(ctx context.Context) {
 		if ctx.Err() == nil && err.Error() != lastProblem {
 			lastProblem = err.Error()
 			slog.Warn("no connection to the manager; trying on", "cause", lastProblem)
+		}
+		if connect.CodeOf(err) == connect.CodeUnauthenticated {
+			select {
+			case l.Refused <- struct{}{}:
+			default:
+			}
 		}
 		select {
 		case <-ctx.Done():

@@ -1,7 +1,8 @@
 // Package outputs keeps on a node the outputs that later stages read, until their job ends.
 //
-// They survive a restart of the agent. They are not flushed: each part is checked against its digest
-// as it is read, and one that a crash damaged makes its producer run again.
+// Each is one file of tar entries, so nothing that a task made lies on the node as a link or a program.
+// They survive a restart of the agent. They are not flushed: each part is checked as it is read,
+// and one that a crash damaged makes its producer run again.
 package outputs
 
 import (
@@ -10,8 +11,8 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
-	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -24,144 +25,151 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
+// The 1 is the format's version.
 const (
-	contentName  = "out"
-	manifestName = "manifest.1"
+	contentSuffix  = ".1.tar"
+	manifestSuffix = ".1.manifest"
 )
 
-// Store is the directory of kept outputs: JOB/ATTEMPT/out.
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// Store is the directory of kept outputs, with one directory for each job.
 type Store struct {
 	Dir string
 }
 
-// part is one top-level entry of an output.
+// part is where one top-level entry of an output is in its file. The first is the directory that holds the rest.
 type part struct {
-	Name, Digest string
+	Partition      int32
+	Offset, Length int64
+	CRC            uint32
 }
 
-func (s Store) dirOf(attempt id.Attempt) string {
+const (
+	forAll  = -1
+	forNone = -2
+)
+
+func (s Store) path(attempt id.Attempt) string {
 	return filepath.Join(s.Dir, attempt.Task.Job.String(), attempt.String())
 }
 
-// Take moves a finished task's `out` into the store, and returns where it is now. It can be repeated.
-func (s Store) Take(attempt id.Attempt, taskDir string) (string, error) {
-	content := filepath.Join(s.dirOf(attempt), contentName)
-	if _, err := os.Lstat(content); err == nil {
-		return content, nil
-	}
-	out := filepath.Join(taskDir, contentName)
-	if present, err := Present(out); err != nil {
-		return "", err
-	} else if !present {
-		return content, os.MkdirAll(content, 0o700)
-	}
-	if err := os.MkdirAll(s.dirOf(attempt), 0o700); err != nil {
-		return "", err
-	}
-	return content, os.Rename(out, content)
-}
-
-// Present reports whether a finished task left anything in its `out`, which it may have replaced with a link.
-func Present(out string) (bool, error) {
-	info, err := os.Lstat(out)
-	if errors.Is(err, fs.ErrNotExist) {
-		return false, nil
-	} else if err != nil {
-		return false, err
-	}
-	if !info.IsDir() {
-		return false, failure.Errorf(v1.Failure_BAD_OUTPUT, "/task/out is no longer a directory: write into it instead of replacing it")
-	}
-	dir, err := os.Open(out)
-	if err != nil {
-		return false, err
-	}
-	defer dir.Close()
-	if _, err = dir.Readdirnames(1); errors.Is(err, io.EOF) {
-		return false, nil
-	}
-	return err == nil, err
-}
-
-// Commit records the digests of an output that was taken. With partitions, each entry must be named for one.
-func (s Store) Commit(attempt id.Attempt, partitions int32) (*v1.Output, error) {
-	content := filepath.Join(s.dirOf(attempt), contentName)
-	names, err := os.ReadDir(content)
+// Keep packs a finished task's `out`. With partitions, each entry must be named for one. It can be repeated.
+func (s Store) Keep(attempt id.Attempt, out Out, partitions int32) (*v1.Output, error) {
+	names, err := out.names()
 	if err != nil {
 		return nil, err
 	}
-	root, err := os.OpenRoot(content)
-	if err != nil {
-		return nil, err
-	}
-	defer root.Close()
-	output, whole := &v1.Output{OnNode: true}, sha256.New()
-	var parts []part
-	for _, entry := range names {
-		name := entry.Name()
-		if number, ok := partitionOf(name); partitions > 0 && (!ok || number >= partitions) {
+	for _, name := range names {
+		if number := partitionOf(name); partitions > 0 && (number < 0 || number >= partitions) {
 			return nil, failure.Errorf(v1.Failure_BAD_OUTPUT,
 				"out/%s is named for none of the %d tasks that take partitions of it: name it 0 to %d, with any extension", name, partitions, partitions-1)
 		}
-		summary, err := tree.NewWriter(io.Discard).Add(root, name, name)
-		if err != nil {
-			return nil, failure.Errorf(v1.Failure_BAD_OUTPUT, "cannot read the output: %v", err)
-		}
-		parts = append(parts, part{name, summary.Digest})
-		output.Bytes += summary.Bytes
-		fmt.Fprintf(whole, "%q %s\n", name, summary.Digest)
 	}
-	output.Digest = hex.EncodeToString(whole.Sum(nil))
-	// Names need not be UTF-8, which JSON would change.
-	manifest, err := os.Create(filepath.Join(s.dirOf(attempt), manifestName))
+	if err := os.MkdirAll(filepath.Dir(s.path(attempt)), 0o700); err != nil {
+		return nil, err
+	}
+	file, err := os.Create(s.path(attempt) + contentSuffix)
+	if err != nil {
+		return nil, err
+	}
+	output, parts, err := pack(file, out, strconv.Itoa(attempt.Task.Index), names)
+	if err = errors.Join(err, file.Close()); err != nil {
+		return nil, errors.Join(err, os.Remove(file.Name()))
+	}
+	manifest, err := os.Create(s.path(attempt) + manifestSuffix)
 	if err != nil {
 		return nil, err
 	}
 	return output, errors.Join(gob.NewEncoder(manifest).Encode(parts), manifest.Close())
 }
 
-// partitionOf reads the number in names like 3, 00003 and 3.parquet.
-func partitionOf(name string) (int32, bool) {
-	digits, _, _ := strings.Cut(name, ".")
-	number, err := strconv.ParseUint(digits, 10, 31)
-	return int32(number), err == nil
+func pack(file io.Writer, out Out, index string, names []string) (*v1.Output, []part, error) {
+	var parts []part
+	crc, counted := crc32.New(castagnoli), out.bound(file)
+	w := tree.NewWriter(io.MultiWriter(counted, crc))
+	endPart := func(partition int32, offset int64) error {
+		err := w.Cut()
+		parts = append(parts, part{partition, offset, counted.written - offset, crc.Sum32()})
+		crc.Reset()
+		return err
+	}
+	if err := errors.Join(w.AddDir(index), endPart(forAll, 0)); err != nil {
+		return nil, nil, err
+	}
+	output, whole := &v1.Output{OnNode: true}, sha256.New()
+	if len(names) > 0 {
+		root, err := os.OpenRoot(out.Path)
+		if err != nil {
+			return nil, nil, err
+		}
+		defer root.Close()
+		for _, name := range names {
+			offset := counted.written
+			summary, err := w.Add(root, name, path.Join(index, name))
+			if err == nil {
+				err = endPart(partitionOf(name), offset)
+			}
+			if err != nil {
+				return nil, nil, counted.explain(err)
+			}
+			output.Bytes += summary.Bytes
+			fmt.Fprintf(whole, "%q %s\n", name, summary.Digest)
+		}
+	}
+	output.Digest = hex.EncodeToString(whole.Sum(nil))
+	return output, parts, nil
 }
 
-// Pack adds a committed output to a stream, as a directory named by its task's index.
-// Given a partition, it adds only the entries named for that.
-func (s Store) Pack(w *tree.Writer, attempt id.Attempt, partition *int32) error {
-	root, err := os.OpenRoot(s.dirOf(attempt))
+// partitionOf reads the number in names like 3, 00003 and 3.parquet.
+func partitionOf(name string) int32 {
+	digits, _, _ := strings.Cut(name, ".")
+	number, err := strconv.ParseUint(digits, 10, 31)
+	if err != nil {
+		return forNone
+	}
+	return int32(number)
+}
+
+// Copy writes a kept output's tar entries, under a directory named by its task's index, without an end marker.
+// Given a partition, it writes only the entries named for that.
+func (s Store) Copy(w io.Writer, attempt id.Attempt, partition *int32) error {
+	parts, err := s.manifest(attempt)
 	if err != nil {
 		return err
 	}
-	defer root.Close()
-	manifest, err := root.Open(manifestName)
+	file, err := os.Open(s.path(attempt) + contentSuffix)
 	if err != nil {
 		return err
 	}
-	defer manifest.Close()
-	var parts []part
-	if err := gob.NewDecoder(manifest).Decode(&parts); err != nil {
-		return err
-	}
-	// An empty directory stands for an output that has nothing for this reader.
-	index := strconv.Itoa(attempt.Task.Index)
-	if err := w.AddDir(index); err != nil {
-		return err
-	}
+	defer file.Close()
+	buffer := make([]byte, 32<<10)
 	for _, p := range parts {
-		if number, _ := partitionOf(p.Name); partition != nil && number != *partition {
+		if partition != nil && p.Partition != forAll && p.Partition != *partition {
 			continue
 		}
-		summary, err := w.Add(root, path.Join(contentName, p.Name), path.Join(index, p.Name))
-		if err != nil {
+		// Checked first, so that the reader sees a lost output and not a damaged archive.
+		crc := crc32.New(castagnoli)
+		if n, err := io.CopyBuffer(crc, io.NewSectionReader(file, p.Offset, p.Length), buffer); err != nil {
 			return err
+		} else if n != p.Length || crc.Sum32() != p.CRC {
+			return errors.New("it has changed since it was committed")
 		}
-		if summary.Digest != p.Digest {
-			return fmt.Errorf("%q has changed since it was committed", p.Name)
+		if _, err := io.CopyBuffer(w, io.NewSectionReader(file, p.Offset, p.Length), buffer); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+func (s Store) manifest(attempt id.Attempt) (parts []part, err error) {
+	file, err := os.Open(s.path(attempt) + manifestSuffix)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	err = gob.NewDecoder(file).Decode(&parts)
+	return parts, err
 }
 
 // RemoveJob deletes a job's outputs.

@@ -27,33 +27,40 @@ func check(t *testing.T, err error) {
 	}
 }
 
-// taken returns a store that has taken an output of these files.
-func taken(t *testing.T, files ...string) (s Store, content string) {
-	s, task := Store{t.TempDir()}, t.TempDir()
+// made returns an output of these files.
+func made(t *testing.T, files ...string) Out {
+	out := Out{filepath.Join(t.TempDir(), "out"), 1 << 20}
 	for _, name := range files {
-		path := filepath.Join(task, "out", name)
+		path := filepath.Join(out.Path, name)
 		check(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(name), 0o644)))
 	}
-	// An agent that restarts takes it again.
-	for range 2 {
-		var err error
-		content, err = s.Take(attempt, task)
-		check(t, err)
-	}
-	return s, content
+	return out
 }
 
-func commit(t *testing.T, s Store, partitions int32) *v1.Output {
+func keep(t *testing.T, out Out, partitions int32) (s Store, output *v1.Output) {
 	t.Helper()
-	output, err := s.Commit(attempt, partitions)
-	check(t, err)
-	return output
+	s = Store{t.TempDir()}
+	// An agent that restarts does it again.
+	for range 2 {
+		var err error
+		output, err = s.Keep(attempt, out, partitions)
+		check(t, err)
+	}
+	return s, output
+}
+
+func refusal(t *testing.T, out Out, partitions int32) string {
+	_, err := Store{t.TempDir()}.Keep(attempt, out, partitions)
+	if f := failure.From(err, v1.Failure_NODE_FAULT); f.GetReason() == v1.Failure_BAD_OUTPUT {
+		return f.Message
+	}
+	t.Errorf("got %v, want a bad output", err)
+	return ""
 }
 
 func packed(t *testing.T, s Store, partition *int32) string {
 	var stream bytes.Buffer
-	w := tree.NewWriter(&stream)
-	check(t, errors.Join(s.Pack(w, attempt, partition), w.Close()))
+	check(t, errors.Join(s.Copy(&stream, attempt, partition), tree.NewWriter(&stream).Close()))
 	var names []string
 	for r := tar.NewReader(&stream); ; {
 		header, err := r.Next()
@@ -61,13 +68,15 @@ func packed(t *testing.T, s Store, partition *int32) string {
 			return strings.Join(names, " ")
 		}
 		check(t, err)
-		names = append(names, strings.TrimSuffix(header.Name, "/"))
+		names = append(names, strings.TrimSuffix(header.Name, "/")+header.Linkname)
 	}
 }
 
 func TestReadersGetTheirPartition(t *testing.T) {
-	s, _ := taken(t, "0", "00001.parquet", "1/a")
-	commit(t, s, 3)
+	out := made(t, "0", "00001.parquet")
+	// A reader that gets only one name of a file still gets its bytes.
+	check(t, errors.Join(os.Mkdir(out.Path+"/1", 0o755), os.Link(out.Path+"/0", out.Path+"/1/a")))
+	s, _ := keep(t, out, 3)
 	for want, partition := range map[string]*int32{
 		"7 7/0 7/00001.parquet 7/1 7/1/a": nil,
 		"7 7/0":                           new(int32(0)),
@@ -82,46 +91,59 @@ func TestReadersGetTheirPartition(t *testing.T) {
 
 func TestNamesThatAreNoPartition(t *testing.T) {
 	for _, name := range []string{"3", "-1", "+1", "part-0", ".0", "4294967296"} {
-		s, _ := taken(t, name)
-		_, err := s.Commit(attempt, 3)
-		if f := failure.From(err, v1.Failure_NODE_FAULT); f.GetReason() != v1.Failure_BAD_OUTPUT || !strings.Contains(f.Message, "name it 0 to 2") {
-			t.Errorf("%s: got %v", name, f)
+		if got := refusal(t, made(t, name), 3); !strings.Contains(got, "name it 0 to 2") {
+			t.Errorf("%s: got %q", name, got)
 		}
 	}
 }
 
-func TestALinkInPlaceOfOutIsRefused(t *testing.T) {
-	task := t.TempDir()
-	check(t, os.Symlink(t.TempDir(), filepath.Join(task, "out")))
-	if _, err := (Store{t.TempDir()}).Take(attempt, task); failure.From(err, v1.Failure_NODE_FAULT).GetReason() != v1.Failure_BAD_OUTPUT {
+func TestLinksAreNeverFollowed(t *testing.T) {
+	private, out := made(t, "secret"), made(t)
+	check(t, os.Symlink(private.Path, out.Path))
+	if got := refusal(t, out, 0); !strings.Contains(got, "no longer a directory") {
+		t.Errorf("got %q", got)
+	}
+	out = made(t, "a")
+	check(t, os.Symlink(private.Path, out.Path+"/link"))
+	if s, _ := keep(t, out, 0); packed(t, s, nil) != "7 7/a 7/link"+private.Path {
+		t.Errorf("got %q", packed(t, s, nil))
+	}
+}
+
+func TestHolesCannotMakeAnOutputEndless(t *testing.T) {
+	out := made(t, "a")
+	check(t, os.Truncate(out.Path+"/a", 1<<40))
+	if got := refusal(t, out, 0); !strings.Contains(got, "raise disk") {
+		t.Errorf("got %q", got)
+	}
+	if _, err := out.Pack(io.Discard); err == nil || !strings.Contains(err.Error(), "raise disk") {
 		t.Errorf("got %v", err)
 	}
 }
 
 func TestEqualOutputsHaveEqualDigests(t *testing.T) {
-	first, _ := taken(t, "a", "b/\xff")
-	second, _ := taken(t, "b/\xff", "a")
-	empty, _ := taken(t)
-	want := commit(t, first, 0)
-	if !proto.Equal(want, commit(t, first, 0)) || !proto.Equal(want, commit(t, second, 0)) || want.Digest == commit(t, empty, 0).Digest {
-		t.Errorf("%v does not follow the content", want)
+	_, first := keep(t, made(t, "a", "b/\xff"), 0)
+	_, second := keep(t, made(t, "b/\xff", "a"), 0)
+	s, empty := keep(t, made(t), 0)
+	if !proto.Equal(first, second) || first.Digest == empty.Digest {
+		t.Errorf("%v does not follow the content", first)
 	}
-	if got := packed(t, empty, nil); got != "7" {
+	if got := packed(t, s, nil); got != "7" {
 		t.Errorf("an empty output is %q", got)
 	}
 }
 
 func TestDamageIsFoundOnReading(t *testing.T) {
 	for name, damage := range map[string]func(s Store, content string) error{
-		"changed":  func(_ Store, content string) error { return os.WriteFile(content+"/a", []byte("b"), 0o644) },
-		"deleted":  func(_ Store, content string) error { return os.Remove(content + "/a") },
-		"manifest": func(s Store, _ string) error { return os.Truncate(filepath.Join(s.dirOf(attempt), manifestName), 3) },
+		"zeroed":   func(_ Store, content string) error { return os.WriteFile(content, make([]byte, 4096), 0o644) },
+		"cut":      func(_ Store, content string) error { return os.Truncate(content, 512) },
+		"deleted":  func(_ Store, content string) error { return os.Remove(content) },
+		"manifest": func(s Store, _ string) error { return os.Truncate(s.path(attempt)+manifestSuffix, 3) },
 		"job over": func(s Store, _ string) error { return s.RemoveJob(attempt.Task.Job.String()) },
 	} {
-		s, content := taken(t, "a")
-		commit(t, s, 0)
-		check(t, damage(s, content))
-		if s.Pack(tree.NewWriter(io.Discard), attempt, nil) == nil {
+		s, _ := keep(t, made(t, "a"), 0)
+		check(t, damage(s, s.path(attempt)+contentSuffix))
+		if s.Copy(io.Discard, attempt, nil) == nil {
 			t.Errorf("%s: it is served", name)
 		}
 	}

@@ -3,8 +3,9 @@
 package route
 
 import (
-	"cmp"
+	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -31,8 +32,10 @@ type (
 	}
 	// Connected begins a session with the manager. It is answered with Greet.
 	Connected struct{ Session int }
-	// RuntimeChecked says what is wrong with containerd, if anything.
-	RuntimeChecked struct{ Problem string }
+	// Checked is the result of one of the node's health checks.
+	Checked struct{ Check, Problem string }
+	// Expelled says that the manager no longer knows this node, and has given its work to others.
+	Expelled struct{}
 	// Tick lets time pass.
 	Tick struct{}
 )
@@ -52,17 +55,25 @@ type Core struct {
 	Containers   *container.Core
 	Applications *app.Core
 
-	identity       *v1.Hello
-	runtimeProblem string
-	lastHeartbeat  time.Time
+	identity *v1.Hello
+	// problems has each check's last result.
+	problems map[string]string
+	// told is what the last heartbeats said.
+	told          v1.Heartbeat
+	lastHeartbeat time.Time
+	// expelled is set while nobody will acknowledge results.
+	expelled bool
 
 	events  []Event
 	outputs []Output
 }
 
 // New returns the core of the node that identity describes.
-func New(identity *v1.Hello, service *localizer.Service) *Core {
-	return &Core{Localizer: service, Containers: container.New(), Applications: app.New(), identity: identity}
+func New(identity *v1.Hello, service *localizer.Service, devices []string) *Core {
+	return &Core{
+		Localizer: service, Containers: container.New(devices), Applications: app.New(),
+		identity: identity, problems: map[string]string{},
+	}
 }
 
 // Step handles one event and all that follow from it.
@@ -87,8 +98,10 @@ func (c *Core) Step(now time.Time, first Event) []Output {
 			c.recover(e)
 		case Connected:
 			c.greet(e.Session)
-		case RuntimeChecked:
-			c.runtimeProblem = e.Problem
+		case Checked:
+			c.problems[e.Check] = e.Problem
+		case Expelled:
+			c.expel()
 		case Tick:
 			c.tick(now)
 		}
@@ -102,6 +115,7 @@ func (c *Core) post(events ...Event) { c.events = append(c.events, events...) }
 func (c *Core) emit(output Output)   { c.outputs = append(c.outputs, output) }
 
 func (c *Core) fromManager(message *v1.ManagerMessage) {
+	c.expelled = false
 	switch m := message.Kind.(type) {
 	case *v1.ManagerMessage_Start:
 		c.post(app.Admit{Assignment: m.Start}, container.Start{Assignment: m.Start})
@@ -177,6 +191,13 @@ func (c *Core) fromApplication(output app.Output) {
 }
 
 func (c *Core) sendReport(report *v1.Report) {
+	// A failure costs no attempt if the manager knows by then that the node is unhealthy.
+	if report.Failure != nil && c.problem() != c.told.Problem {
+		c.heartbeat()
+	}
+	if c.expelled && report.Phase == v1.Report_DONE {
+		c.post(container.Acknowledged{ID: report.Attempt})
+	}
 	c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Report{Report: report}})
 }
 
@@ -196,7 +217,7 @@ func (c *Core) recover(e Recover) {
 func (c *Core) greet(session int) {
 	hello := proto.CloneOf(c.identity)
 	hello.Problem, hello.Cache = c.problem(), c.Localizer.Holdings()
-	hello.Jobs = slices.Compact(slices.Sorted(slices.Values(append(c.Applications.Jobs(), c.Localizer.Jobs()...))))
+	hello.Jobs, c.told.Problem, c.told.Space = c.jobs(), hello.Problem, nil
 	c.emit(Greet{session, hello})
 	// Results may be large, so the greeting only names the containers.
 	for _, report := range c.Containers.Reports() {
@@ -204,14 +225,44 @@ func (c *Core) greet(session int) {
 		c.sendReport(report)
 	}
 	c.post(localizer.Reconnected{})
+	c.heartbeat()
 }
 
-func (c *Core) problem() string { return cmp.Or(c.runtimeProblem, c.Localizer.Problem()) }
+func (c *Core) jobs() []string {
+	return slices.Compact(slices.Sorted(slices.Values(append(c.Applications.Jobs(), c.Localizer.Jobs()...))))
+}
+
+func (c *Core) expel() {
+	c.expelled = true
+	for _, job := range c.jobs() {
+		c.post(app.Finish{Job: job})
+	}
+	for _, report := range c.Containers.Reports() {
+		c.sendReport(report)
+	}
+}
+
+func (c *Core) problem() string {
+	var problems []string
+	for _, check := range slices.Sorted(maps.Keys(c.problems)) {
+		problems = append(problems, c.problems[check])
+	}
+	return strings.Join(slices.DeleteFunc(append(problems, c.Localizer.Problem()), func(p string) bool { return p == "" }), "; ")
+}
+
+func (c *Core) heartbeat() {
+	beat := &v1.Heartbeat{Problem: c.problem()}
+	if space := c.Localizer.Space(); !proto.Equal(space, c.told.Space) {
+		beat.Space, c.told.Space = space, space
+	}
+	c.told.Problem = beat.Problem
+	c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Heartbeat{Heartbeat: beat}})
+}
 
 func (c *Core) tick(now time.Time) {
 	c.post(localizer.Tick{})
-	if now.Sub(c.lastHeartbeat) >= HeartbeatInterval {
+	if now.Sub(c.lastHeartbeat) >= HeartbeatInterval || c.problem() != c.told.Problem {
 		c.lastHeartbeat = now
-		c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Heartbeat{Heartbeat: &v1.Heartbeat{Problem: c.problem()}}})
+		c.heartbeat()
 	}
 }

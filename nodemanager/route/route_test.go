@@ -71,7 +71,7 @@ func (s *story) restart() []Output {
 			saved.Containers = append(saved.Containers, record)
 		}
 	}
-	s.core = New(&v1.Hello{}, localizer.New(localizer.Config{Dirs: []string{"/a"}, PublicSlots: 1, RunnerSlots: 1}, entries))
+	s.core = New(&v1.Hello{}, localizer.New(localizer.Config{Dirs: []string{"/a"}, PublicSlots: 1, RunnerSlots: 1}, entries), []string{"gpu=0"})
 	return append(s.core.Step(s.now, saved), s.core.Step(s.now, localizer.Measured{Dir: "/a", Total: 1000, Free: 1000})...)
 }
 
@@ -100,7 +100,7 @@ func (s *story) play(t *testing.T, d *datadriven.TestData) []Output {
 		"finish":        &v1.ManagerMessage{Kind: &v1.ManagerMessage_FinishJob{FinishJob: job}},
 		"connect":       Connected{},
 		"tick":          Tick{},
-		"runtime-down":  RuntimeChecked{Problem: "containerd does not answer"},
+		"runtime-down":  Checked{Check: "containerd", Problem: "containerd does not answer"},
 		"fetched":       localizer.Fetched{Entry: s.fetch.Entry.ID, Version: "1", Content: localizer.Content{Digest: "sha256:1"}},
 		"fetch-failed":  localizer.Fetched{Entry: s.fetch.Entry.ID, Failure: failure.New(v1.Failure_BAD_SOURCE, "404")},
 		"alive":         container.Alive{ID: id},

@@ -1,8 +1,6 @@
 package job
 
 import (
-	"strings"
-
 	"github.com/bobbin-run/bobbin/api/failure"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm/refusal"
@@ -14,7 +12,7 @@ func (j *Job) Cancel(by string, asFailure bool) {
 		j.conclude(v1.Job_CANCELLED, failure.New(v1.Failure_CANCELLED, "cancelled by %s", by), nil)
 		return
 	}
-	f := failure.New(v1.Failure_FAILED_BY_USER, "failed by %s", by)
+	f := failure.New(v1.Failure_FAILED_BY_USER, "%s stopped it with `cancel --fail`", by)
 	if j.working() {
 		j.conclude(v1.Job_FAILED, f, nil)
 	} else if !j.Decided() {
@@ -33,7 +31,7 @@ func (j *Job) CancelAttempt(name, by string, asFailure bool) error {
 	case a == nil:
 		return refusal.NotFoundf("%s has no attempt %s: see `bobbin status %d`", j.id, name, j.id.Number)
 	case asFailure:
-		j.stop(a, failure.New(v1.Failure_FAILED_BY_USER, "failed by %s", by))
+		j.stop(a, failure.New(v1.Failure_FAILED_BY_USER, "%s stopped it with `cancel --fail`", by))
 	default:
 		j.stop(a, failure.New(v1.Failure_CANCELLED, "cancelled by %s", by))
 	}
@@ -46,7 +44,7 @@ func (j *Job) Retry(credentials []*v1.Credential) error {
 		return refusal.WrongStatef("%s was an open job, whose tasks only its client knows: submit it again", j.id)
 	}
 	if !j.fire(retry) {
-		return refusal.WrongStatef("%s is %s: only a failed or cancelled job can be retried", j.id, strings.ToLower(j.State().String()))
+		return refusal.WrongStatef("%s has succeeded: only a failed or cancelled job can be retried", j.id)
 	}
 	j.record.Credentials = credentials
 	return nil

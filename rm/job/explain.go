@@ -9,6 +9,8 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
+const plainLocalizing = "localizing"
+
 // Explain says why each part of the job that is not running waits.
 func (j *Job) Explain() (waits []*v1.ExplainJobResponse_Wait) {
 	if j.Decided() {
@@ -85,5 +87,18 @@ func (j *Job) whyNotRunning(a *attempt) string {
 			return fmt.Sprintf("localizing %q: %s", resource.Name, resource.Note)
 		}
 	}
-	return "localizing"
+	return plainLocalizing
+}
+
+// heldUp says what keeps a job's attempts from starting, if none runs and that is more than a download.
+func (j *Job) heldUp() (why string) {
+	for _, a := range j.claimedAttempts() {
+		if a.State >= running {
+			return ""
+		}
+		if reason := j.whyNotRunning(a); why == "" && reason != plainLocalizing && !a.gated {
+			why = reason
+		}
+	}
+	return why
 }

@@ -45,6 +45,9 @@ func (j *Job) View() *v1.Job {
 			view.Waiting = s.refusal.Reason
 		}
 	}
+	if view.Waiting == "" {
+		view.Waiting = j.heldUp()
+	}
 	view.Progress /= float64(max(view.Counters.Tasks, 1))
 	return view
 }

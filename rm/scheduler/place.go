@@ -188,7 +188,7 @@ func (s *search) unfit(n *slot) string {
 func (s *search) firm(task Task, n *slot) string {
 	switch {
 	case task.Only != "" && task.Only != n.Name:
-		return "the task is for another node"
+		return "the task is for node " + task.Only
 	case n.Name == task.Never:
 		return "the task already runs there"
 	}
