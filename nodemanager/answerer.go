@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"time"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
@@ -71,7 +72,7 @@ func (a *answerer) answerCache(ctx context.Context, call *v1.Call_Cache, send fu
 	var problems map[string]string
 	switch call.GetAction() {
 	case v1.Call_Cache_EVICT:
-		problems, err = a.evict(entries, caller)
+		problems, err = a.evict(ctx, entries, caller)
 	case v1.Call_Cache_VERIFY:
 		problems, err = a.verify(ctx, entries)
 	}
@@ -92,7 +93,8 @@ func (a *answerer) answerCache(ctx context.Context, call *v1.Call_Cache, send fu
 	return nil
 }
 
-func (a *answerer) evict(entries []localizer.Listed, caller *v1.User) (map[string]string, error) {
+func (a *answerer) evict(ctx context.Context, entries []localizer.Listed, caller *v1.User) (map[string]string, error) {
+	a.awaitCleanups(ctx, entries)
 	problems := map[string]string{}
 	for _, e := range entries {
 		if e.User == "" && !caller.Admin {
@@ -109,6 +111,20 @@ func (a *answerer) evict(entries []localizer.Listed, caller *v1.User) (map[strin
 	}
 	a.disks.awaitOrdered()
 	return problems, err
+}
+
+// awaitCleanups lets `bobbin run … && bobbin cache evict …` work: a job has its outcome before its holds end.
+func (a *answerer) awaitCleanups(ctx context.Context, entries []localizer.Listed) {
+	const patience, interval = 10 * time.Second, 50 * time.Millisecond
+	chosen := map[string]bool{}
+	for _, e := range entries {
+		chosen[e.ID] = true
+	}
+	for deadline := time.Now().Add(patience); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(interval) {
+		if soon, err := a.view.aboutToBeFree(chosen); err != nil || !soon {
+			return
+		}
+	}
 }
 
 func (a *answerer) verify(ctx context.Context, entries []localizer.Listed) (map[string]string, error) {

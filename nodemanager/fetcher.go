@@ -69,6 +69,8 @@ type download struct {
 
 func (d *download) run(ctx context.Context) localizer.Fetched {
 	entry := d.order.Entry
+	// This also mends a cache directory that has just been deleted.
+	d.disks.measure(entry.Dir)
 	var result fetch.Result
 	content, err := d.disks.dirs[entry.Dir].Fill(entry, d.uid(), func(staging string) (content *localizer.Content, err error) {
 		if result, err = d.fill(ctx, staging); err != nil || result.Unchanged {

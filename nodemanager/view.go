@@ -2,6 +2,7 @@ package nodemanager
 
 import (
 	"crypto/rand"
+	"slices"
 
 	"github.com/bobbin-run/bobbin/api/source"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
@@ -21,6 +22,20 @@ func (a *agent) view() view { return view{a.dispatcher, a.core} }
 func (v view) entries() (entries []localizer.Listed, err error) {
 	err = v.dispatcher.Query(func() { entries = v.core.Localizer.Entries() })
 	return entries, err
+}
+
+// aboutToBeFree reports whether one of the entries is held only by readers and by tasks that have ended.
+func (v view) aboutToBeFree(entries map[string]bool) (soon bool, err error) {
+	err = v.dispatcher.Query(func() {
+		working := map[string]bool{}
+		for _, report := range v.core.Containers.Reports() {
+			working[report.Attempt] = report.Phase != v1.Report_DONE
+		}
+		soon = slices.ContainsFunc(v.core.Localizer.Entries(), func(e localizer.Listed) bool {
+			return entries[e.ID] && len(e.Holders) > 0 && !slices.ContainsFunc(e.Holders, func(holder string) bool { return working[holder] })
+		})
+	})
+	return soon, err
 }
 
 func (v view) application(job string) (record *v1.ApplicationRecord, err error) {

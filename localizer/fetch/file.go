@@ -102,7 +102,7 @@ func (p Policy) splitAtRoot(name string) (root, rest string, err error) {
 	if len(p.FileRoots) == 0 {
 		return "", "", badSource("this node allows no file:// paths: its operator can allow a directory with --file-root")
 	}
-	return "", "", badSource("with its links resolved, it is not under an allowed root (%s)", strings.Join(p.FileRoots, ", "))
+	return "", "", badSource("with its links resolved, it is not under an allowed root (%s): the operator can add one with --file-root", strings.Join(p.FileRoots, ", "))
 }
 
 const (
