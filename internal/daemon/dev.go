@@ -27,13 +27,19 @@ type devFlags struct {
 func devCommand() *cobra.Command {
 	var f devFlags
 	command := &cobra.Command{
-		Use:   "dev",
+		Use:   "dev [flags] [-- AGENT_FLAG...]",
 		Short: "Run a whole cluster on this host",
 		Long: "Run a private containerd, a manager and some agents, and restart any that dies.\n" +
-			"Ctrl-C stops everything, containers too. The daemons also read their BOBBIN_* variables.",
-		Example: "  sudo bobbin dev --nodes 3",
-		Args:    cobra.NoArgs,
-		RunE:    func(command *cobra.Command, _ []string) error { return f.run(command) },
+			"Ctrl-C stops everything, containers too. The daemons also read their BOBBIN_* variables,\n" +
+			"and every agent gets the flags after --.",
+		Example: "  sudo bobbin dev --nodes 3\n  sudo bobbin dev -- --cache-dir /mnt/a/bobbin --cache-dir /mnt/b/bobbin",
+		Args: func(command *cobra.Command, args []string) error {
+			if command.ArgsLenAtDash() == 0 {
+				return nil
+			}
+			return cobra.NoArgs(command, args)
+		},
+		RunE: f.run,
 	}
 	flags := command.Flags()
 	flags.SortFlags = false
@@ -47,7 +53,7 @@ func devCommand() *cobra.Command {
 	return command
 }
 
-func (f *devFlags) run(command *cobra.Command) error {
+func (f *devFlags) run(command *cobra.Command, moreAgentArgs []string) error {
 	if f.nodes < 1 || f.nodes > maxDevNodes || f.cpus < 0 {
 		return usagef("--nodes must be from 1 to %d, and --cpus positive", maxDevNodes)
 	}
@@ -77,7 +83,7 @@ func (f *devFlags) run(command *cobra.Command) error {
 		return err
 	}
 	return devcluster.Run(command.Context(), devcluster.Config{
-		Dir: dir, Nodes: f.nodes, Listener: listener.(*net.TCPListener), AgentArgs: agentArgs,
+		Dir: dir, Nodes: f.nodes, Listener: listener.(*net.TCPListener), AgentArgs: append(agentArgs, moreAgentArgs...),
 		Default: !command.Flags().Changed("dir"),
 	})
 }
