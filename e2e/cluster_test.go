@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,7 +14,9 @@ import (
 )
 
 // cluster start [K=V...] [FLAG...]  runs `bobbin dev` in $CLUSTER, and sets $BOBBIN_CONFIG
+// cluster start-with PROGRAM ARG... does so through a program that ends by executing `bobbin dev`
 // cluster idle                      waits until all jobs have ended and left nothing behind
+// cluster traces                    prints what it would be waiting for
 // cluster stop                      interrupts it, also in mid-job, and checks for leaks
 // cluster signal DAEMON SIGNAL      signals manager, containerd or node-N with KILL, STOP, CONT and so on
 // cluster restart DAEMON [SIGNAL]   kills it, and waits for its successor's process
@@ -23,12 +26,20 @@ import (
 // Directories named $WORK/disk*/cache are checked as cache directories too.
 var _ = define("cluster", func(ts *testscript.TestScript, negated bool, args []string) {
 	w := worldOf(ts)
-	need(ts, !negated && len(args) > 0 && (args[0] == "start") == (w.cluster == nil), "cluster start, and then its other verbs")
+	need(ts, !negated && len(args) > 0 && strings.HasPrefix(args[0], "start") == (w.cluster == nil), "cluster start, and then its other verbs")
 	switch verb, args := args[0], args[1:]; {
 	case verb == "start":
 		startCluster(ts, clusterOptions(ts, args))
+	case verb == "start-with":
+		o := clusterOptions(ts, nil)
+		o.Command = args
+		startCluster(ts, o)
 	case verb == "idle":
 		ts.Check(w.cluster.CheckIdle())
+	case verb == "traces":
+		found, err := w.cluster.Traces()
+		ts.Check(err)
+		fmt.Fprintln(ts.Stdout(), strings.Join(found, "\n"))
 	case verb == "stop":
 		ts.Check(w.cluster.Stop())
 		ts.Check(w.cluster.CheckStopped())
@@ -40,7 +51,7 @@ var _ = define("cluster", func(ts *testscript.TestScript, negated bool, args []s
 	case verb == "touch" && len(args) == 1:
 		touchInTasks(ts, args[0])
 	default:
-		need(ts, false, "cluster start|idle|stop|signal|restart|touch")
+		need(ts, false, "cluster start|idle|traces|stop|signal|restart|touch")
 	}
 })
 
@@ -82,3 +93,16 @@ func signalNamed(ts *testscript.TestScript, name string) syscall.Signal {
 	need(ts, signal != 0, "a signal is named as INT or KILL")
 	return signal
 }
+
+// tmpfs DIR SIZE  mounts a small disk until the script ends
+var _ = define("tmpfs", func(ts *testscript.TestScript, negated bool, args []string) {
+	need(ts, !negated && len(args) == 2, "tmpfs DIR SIZE")
+	w, dir := worldOf(ts), ts.MkAbs(args[0])
+	ts.Check(os.MkdirAll(dir, 0o755))
+	ts.Check(unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755,size="+args[1]))
+	w.atEnd(func() {
+		if err := unix.Unmount(dir, unix.MNT_DETACH); err != nil {
+			w.t.Error(err)
+		}
+	})
+})

@@ -4,6 +4,7 @@
 //
 // The scripts are in the language of github.com/rogpeppe/go-internal/testscript. Each further command
 // is described where it is defined, and a file adds its own with `var _ = define("name", function)`.
+// A "#" starts a comment also inside a word, so a resource's name is quoted: $ORIGIN/a.tar'#name'.
 // After every script, its cluster is checked for leaks, stopped, and checked again.
 package e2e
 
@@ -15,6 +16,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/johannesboyne/gofakes3/backend/s3mem"
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/bobbin-run/bobbin/e2e/harness"
@@ -57,6 +59,7 @@ type world struct {
 	t       testing.TB
 	cluster *harness.Cluster
 	origin  *origin
+	buckets *s3mem.Backend
 	spawned map[string]*process
 	// cleanups run in reverse, after the cluster has stopped.
 	cleanups []func()
@@ -76,6 +79,11 @@ func setUp(env *testscript.Env) error {
 	w := &world{t: env.T().(testing.TB), spawned: map[string]*process{}}
 	env.Values[worldKey{}] = w
 	env.Setenv("PATH", bin+":"+env.Getenv("PATH"))
+	repository, err := filepath.Abs("..")
+	if err != nil {
+		return err
+	}
+	env.Setenv("REPOSITORY", repository)
 	env.Defer(func() {
 		w.closeCluster()
 		for i := range w.cleanups {

@@ -21,6 +21,7 @@ import (
 // origin hang PATH         makes responses stop halfway through the body
 // origin slow PATH         makes responses trickle, at 32 KiB a tenth of a second
 // origin release PATH      ends both, also for the responses under way
+// origin drop PATH         ends both by breaking off the responses under way
 // origin await PATH [N]    waits until N responses (default 1) are hanging or trickling
 // origin token PATH TOKEN  demands a bearer token
 var _ = define("origin", func(ts *testscript.TestScript, negated bool, args []string) {
@@ -36,7 +37,7 @@ var _ = define("origin", func(ts *testscript.TestScript, negated bool, args []st
 			fmt.Fprintf(ts.Stdout(), "requests=%d downloads=%d bytes=%d\n", f.requests, f.downloads, f.bytes)
 			f.requests, f.downloads, f.bytes = 0, 0, 0
 		})
-	case "hang", "slow", "release":
+	case "hang", "slow", "release", "drop":
 		w.origin.with(path, func(f *served) { f.pace = verb })
 	case "await":
 		ts.Check(harness.Eventually(func() (err error) {
@@ -51,7 +52,7 @@ var _ = define("origin", func(ts *testscript.TestScript, negated bool, args []st
 		need(ts, len(args) == 3, "origin token PATH TOKEN")
 		w.origin.with(path, func(f *served) { f.token = args[2] })
 	default:
-		need(ts, false, "origin start|count|hang|slow|release|await|token")
+		need(ts, false, "origin start|count|hang|slow|release|drop|await|token")
 	}
 })
 
@@ -147,6 +148,9 @@ func (b *pacedBody) pause() error {
 	for waited := false; ; waited = true {
 		var pace string
 		b.origin.with(b.request.URL.Path, func(f *served) { pace = f.pace })
+		if pace == "drop" && b.held {
+			panic(http.ErrAbortHandler)
+		}
 		if hang, slow := pace == "hang" && b.sent >= b.half, pace == "slow" && !waited; !hang && !slow {
 			return nil
 		}

@@ -165,7 +165,7 @@ func (c *Cluster) Stop() error {
 		<-c.ended
 	}
 	if c.exit != nil {
-		return fmt.Errorf("bobbin dev: %w\n%s", c.exit, &c.stderr)
+		return fmt.Errorf("bobbin dev: %w\n%.6000s", c.exit, &c.stderr)
 	}
 	return nil
 }
@@ -175,11 +175,11 @@ func (c *Cluster) Close() error {
 	return errors.Join(c.CheckIdle(), c.Stop(), c.CheckStopped())
 }
 
-// Logs returns the end of each daemon's log, for the report of a failure.
+// Logs returns the end of the manager's and the agents' logs, for the report of a failure.
 func (c *Cluster) Logs() string {
 	const most = 4000
 	var all strings.Builder
-	for _, path := range c.glob("*/log") {
+	for _, path := range append(c.glob("manager/log"), c.glob("node-*/log")...) {
 		text, _ := os.ReadFile(path) // one that is gone has nothing to tell
 		fmt.Fprintf(&all, "==> %s\n%s", path, text[max(0, len(text)-most):])
 	}

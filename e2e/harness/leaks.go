@@ -21,27 +21,31 @@ import (
 
 // CheckIdle waits until every job has ended and nothing of them is left, or says what is.
 func (c *Cluster) CheckIdle() error {
+	return Eventually(func() error {
+		found, err := c.Traces()
+		return errors.Join(err, left("with the cluster up", found))
+	})
+}
+
+// Traces describes all that jobs have in a running cluster and on the host at this moment.
+func (c *Cluster) Traces() (found []string, err error) {
 	admin, err := config.ReadClient(c.Config())
 	if err != nil {
-		return err
+		return nil, err
 	}
 	manager, err := client.New(admin)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer manager.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
-	return Eventually(func() error {
-		for _, find := range []func(context.Context, *client.Client) ([]string, error){unfinishedJobs, usedCapacity, holds} {
-			if found, err := find(ctx, manager); err != nil || len(found) > 0 {
-				return errors.Join(err, left("with the cluster up", found))
-			}
-		}
-		found, err := c.onHost()
-		workers := slices.DeleteFunc(c.processes(), func(p string) bool { return !strings.HasSuffix(p, " worker") })
-		return errors.Join(err, left("with the cluster up", slices.Concat(found, workers, c.jobFiles())))
-	})
+	jobs, jobsErr := unfinishedJobs(ctx, manager)
+	capacity, capacityErr := usedCapacity(ctx, manager)
+	held, heldErr := holds(ctx, manager)
+	host, hostErr := c.onHost()
+	workers := slices.DeleteFunc(c.processes(), func(p string) bool { return !strings.HasSuffix(p, " worker") })
+	return slices.Concat(jobs, capacity, held, host, workers, c.jobFiles()), errors.Join(jobsErr, capacityErr, heldErr, hostErr)
 }
 
 // CheckStopped says what is left after Stop. The files of an unfinished job may be: it goes on at the next start.
@@ -99,6 +103,9 @@ func holds(ctx context.Context, manager *client.Client) (found []string, err err
 			return found, nil
 		} else if err != nil {
 			return nil, err
+		}
+		if answer.Error != "" {
+			found = append(found, fmt.Sprintf("the holds of %s are unknown: %s", answer.Node, answer.Error))
 		}
 		for _, entry := range answer.Entries {
 			if len(entry.Holders) > 0 || entry.Visibility == v1.Resource_APPLICATION {
