@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -27,12 +28,14 @@ type child struct {
 	dir    string
 	cancel context.CancelFunc
 	done   chan struct{}
+	// process is the latest one, which may have ended.
+	process atomic.Pointer[os.Process]
 }
 
 // supervise calls died each time that the daemon ends by itself.
 func supervise(dir string, command func() *exec.Cmd, died func(error)) *child {
 	ctx, cancel := context.WithCancel(context.Background())
-	c := &child{dir, cancel, make(chan struct{})}
+	c := &child{dir: dir, cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(c.done)
 		defer os.Remove(filepath.Join(dir, "pid"))
@@ -72,11 +75,12 @@ func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
 	if err := command.Start(); err != nil {
 		return err
 	}
+	c.process.Store(command.Process)
 	exited := make(chan struct{})
 	defer close(exited)
 	defer context.AfterFunc(ctx, func() {
-		// These fail only for a process that has ended. A frozen one must run to see the TERM.
-		_, _ = command.Process.Signal(syscall.SIGTERM), command.Process.Signal(syscall.SIGCONT)
+		_ = command.Process.Signal(syscall.SIGTERM) // fails only for a process that has ended
+		c.thaw()
 		select {
 		case <-exited:
 		case <-time.After(stopPatience):
@@ -85,6 +89,13 @@ func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
 	})()
 	pidErr := os.WriteFile(filepath.Join(c.dir, "pid"), fmt.Appendln(nil, command.Process.Pid), 0o644)
 	return cmp.Or(command.Wait(), pidErr, errors.New("exit status 0"))
+}
+
+// thaw lets a daemon that was sent SIGSTOP take part in the shutdown.
+func (c *child) thaw() {
+	if process := c.process.Load(); process != nil {
+		_ = process.Signal(syscall.SIGCONT) // fails only for a process that has ended
+	}
 }
 
 func (c *child) lastWords() string {

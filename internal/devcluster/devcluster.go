@@ -199,6 +199,7 @@ func (c *cluster) announce(admin client.Config) (forget func(), err error) {
 // shutDown removes the containers while containerd still runs, and no agent is left to start more.
 func (c *cluster) shutDown() (err error) {
 	c.Listener.Close()
+	c.runtime.thaw()
 	// The manager goes last, so that no agent logs its loss.
 	stop(c.daemons[min(1, len(c.daemons)):]...)
 	stop(c.daemons...)
