@@ -120,9 +120,9 @@ func (g *guard) check(address netip.Addr) error {
 	address = address.Unmap().WithZone("")
 	switch {
 	case !g.AllowLoopback && (address.IsLoopback() || address.IsUnspecified() || thisNetwork.Contains(address)):
-		return badSource("%s is a loopback address, which this node's operator has not allowed for sources", address)
+		return badSource("%s is a loopback address, which this node's operator has not allowed for sources (--allow-loopback)", address)
 	case !g.AllowLinkLocal && (address.IsLinkLocalUnicast() || slices.Contains(metadataServices, address)):
-		return badSource("%s is a link-local address, which this node's operator has not allowed for sources", address)
+		return badSource("%s is a link-local address, which this node's operator has not allowed for sources (--allow-link-local)", address)
 	}
 	return nil
 }
