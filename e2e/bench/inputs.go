@@ -16,20 +16,20 @@ import (
 
 // scale holds every size that -quick changes.
 type scale struct {
-	name                       string
-	largeFile, split, touched  int // bytes
-	tinyFiles, resources       int
-	containers, shuffle, homes int
+	name                        string
+	largeFile, split, touched   int // bytes
+	tinyFiles, resources        int
+	containers, shuffle, splits int
 }
 
 var (
 	fullScale = scale{
 		name: "full", largeFile: 1 << 30, split: 16 << 20, touched: 2500 << 20,
-		tinyFiles: 100_000, resources: 200, containers: 60, shuffle: 200, homes: 30,
+		tinyFiles: 100_000, resources: 200, containers: 60, shuffle: 200, splits: 30,
 	}
 	quickScale = scale{
 		name: "quick", largeFile: 16 << 20, split: 1 << 20, touched: 1 << 20,
-		tinyFiles: 500, resources: 20, containers: 6, shuffle: 8, homes: 6,
+		tinyFiles: 500, resources: 20, containers: 6, shuffle: 8, splits: 6,
 	}
 )
 
@@ -103,7 +103,7 @@ func (in *inputs) recipe(name string) (recipe, error) {
 	case "small":
 		return recipe{script: several(in.size.resources, 4<<10)}, nil
 	case "splits":
-		return recipe{script: several(in.size.homes, in.size.split)}, nil
+		return recipe{script: several(in.size.splits, in.size.split)}, nil
 	case "layer.tar":
 		return recipe{script: `mkdir bin; cp "$(command -v busybox)" bin; ln -s busybox bin/true; tar -cf "$1" bin`}, nil
 	}

@@ -96,7 +96,7 @@ func (b *bench) locality() error {
 	if err != nil {
 		return err
 	}
-	tasks := b.size.homes
+	tasks := b.size.splits
 	// Blocks from the last node to the first, which neither spreading nor packing would hit by chance.
 	home := func(task int) string { return fmt.Sprint("node-", nodes-task*nodes/tasks) }
 	for task := range tasks {

@@ -92,8 +92,7 @@ func (l *launchers) ctr(args ...string) error {
 	}
 	command := exec.Command("ctr", append([]string{"--address", l.containerd}, args...)...)
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	_, err := output(command)
-	return err
+	return run(command)
 }
 
 func (l *launchers) ctrRun() error {

@@ -56,19 +56,17 @@ func shell(ctx context.Context, dir, script string, args ...string) error {
 	command.Dir = dir
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	command.Cancel = func() error { return syscall.Kill(-command.Process.Pid, syscall.SIGKILL) }
-	_, err := output(command)
-	return err
+	return run(command)
 }
 
-// output returns a command's stdout, or an error with its stderr.
-func output(command *exec.Cmd) (string, error) {
+// run discards a command's stdout, and puts its stderr into the error.
+func run(command *exec.Cmd) error {
 	var complaint bytes.Buffer
 	command.Stderr = &complaint
-	out, err := command.Output()
-	if err != nil {
-		return "", fmt.Errorf("%.200s: %w: %s", command, err, bytes.TrimSpace(complaint.Bytes()))
+	if err := command.Run(); err != nil {
+		return fmt.Errorf("%.200s: %w: %s", command, err, bytes.TrimSpace(complaint.Bytes()))
 	}
-	return string(out), nil
+	return nil
 }
 
 // await polls until done reports true.

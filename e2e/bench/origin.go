@@ -104,7 +104,9 @@ func (b *bench) startDaemon(command *exec.Cmd) error {
 		return err
 	}
 	b.atEnd(func() error {
-		if err := errors.Join(command.Process.Signal(syscall.SIGTERM), command.Wait()); err != nil {
+		err := errors.Join(command.Process.Signal(syscall.SIGTERM), command.Wait())
+		// One that has only just started has no handler for the signal yet.
+		if err != nil && command.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGTERM {
 			return fmt.Errorf("%s: %w: %s", command.Path, err, &complaint)
 		}
 		return nil
