@@ -110,6 +110,8 @@ func (s *Service) Step(now time.Time, e Event) []Output {
 		s.needRoom(e)
 	case Fetched:
 		s.fetched(e)
+		// A job that is submitted right after this one ends must find the entry.
+		s.advertise()
 	case Inspected:
 		s.inspected(e)
 	case Measured:
