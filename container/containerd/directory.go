@@ -36,6 +36,7 @@ type record struct {
 	Version int    `json:"version"`
 	Boot    string `json:"boot"`
 	Memory  int64  `json:"memory"`
+	Disk    int64  `json:"disk"`
 	Image   string `json:"image,omitempty"`
 }
 
@@ -71,7 +72,8 @@ func (r *Runtime) path(id string, names ...string) string {
 }
 
 // TaskDir is the host's path of /task. The task controls what is in it: read it through an os.Root.
-func (r *Runtime) TaskDir(id string) string { return r.path(id, "task") }
+// It is on a file system of its own, so nothing can be renamed out of it.
+func (r *Runtime) TaskDir(id string) string { return r.path(id, writableDir, "task") }
 
 func (r *Runtime) exists(id string, names ...string) bool {
 	_, err := os.Lstat(r.path(id, names...))
@@ -89,25 +91,26 @@ func (r *Runtime) readRecord(id string) (rec record, err error) {
 	return rec, err
 }
 
-// writeFiles writes the record, and the files that the executor takes over.
-func (r *Runtime) writeFiles(spec Spec, request executor.Request) error {
-	rec, err := json.Marshal(record{recordVersion, r.host.boot, spec.Memory, spec.Image})
+func (r *Runtime) writeRecord(spec Spec) error {
+	rec, err := json.Marshal(record{recordVersion, r.host.boot, spec.Memory, spec.Disk, spec.Image})
 	if err != nil {
 		return err
 	}
+	return os.WriteFile(r.path(spec.ID, recordFile), rec, 0o600)
+}
+
+// writeFiles writes the files that the executor takes over.
+func (r *Runtime) writeFiles(spec Spec, request executor.Request) error {
 	t := tree{dir: r.path(spec.ID)}
 	user := spec.owner()
-	t.file(recordFile, rec, 0o600, superuser)
-	t.mkdir("handover", 0o700, user)
+	t.mkdir(handoverDir, 0o700, user)
 	for _, name := range executor.Files {
 		var content []byte
 		if name == executor.RequestFile {
 			content = request.Encode()
 		}
 		t.file(name, content, 0o600, user)
-		t.link(name, "handover/"+name)
+		t.link(name, handoverDir+"/"+name)
 	}
-	t.mkdir("task", 0o755, user)
-	t.mkdir("task/out", 0o755, user)
 	return t.err
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/bobbin-run/bobbin/container/executor"
 )
 
-const taskHome = "/task"
+const taskHome = executor.TaskHome
 
 // filesystem lays out what one container sees.
 //
@@ -34,7 +34,8 @@ type filesystem struct {
 }
 
 func (r *Runtime) buildFilesystem(spec Spec, image *preparedImage) (*filesystem, error) {
-	f := &filesystem{tree: tree{dir: r.path(spec.ID)}, spec: spec}
+	f := &filesystem{tree: tree{dir: r.path(spec.ID, writableDir)}, spec: spec}
+	f.mkdir("task/out", 0o755, spec.owner())
 	if image == nil {
 		f.mkdir("root", 0o755, superuser)
 	} else {
@@ -47,7 +48,7 @@ func (r *Runtime) buildFilesystem(spec Spec, image *preparedImage) (*filesystem,
 	f.mkdir("root/tmp", fs.ModeSticky|0o777, superuser)
 	f.file("root"+executor.Program, nil, 0o644, superuser)
 	f.bind(r.path(executorCopy), executor.Program, "ro")
-	f.bind(f.path("handover"), executor.Handover, "rw")
+	f.bind(r.path(spec.ID, handoverDir), executor.Handover, "rw")
 	f.bind(f.path("task"), taskHome, "rw")
 
 	if image == nil {
@@ -57,6 +58,13 @@ func (r *Runtime) buildFilesystem(spec Spec, image *preparedImage) (*filesystem,
 		f.writeAccounts(cmp.Or(image.users, basicUsers), cmp.Or(image.groups, basicGroups))
 	}
 	f.writeNetworkFiles()
+	if spec.Network == v1.StageSpec_BRIDGE {
+		resolver, err := r.bridge.ResolvConf()
+		if err != nil {
+			return nil, err
+		}
+		f.file("root/etc/resolv.conf", resolver, 0o644, superuser)
+	}
 	for i, m := range spec.Mounts {
 		f.addResource(m, "scratch/"+strconv.Itoa(i))
 	}

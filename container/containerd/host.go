@@ -34,7 +34,8 @@ type host struct {
 	cgroup2    bool
 	limitsSwap bool
 	openFiles  uint64
-	seccomp    *specs.LinuxSeccomp
+
+	seccomp, rootSeccomp *specs.LinuxSeccomp
 }
 
 func inspectHost(allow32Bit bool) (h host, err error) {
@@ -58,12 +59,17 @@ func inspectHost(allow32Bit bool) (h host, err error) {
 	}
 	h.openFiles = min(files.Max, 1<<20)
 
-	h.seccomp = seccomp.DefaultProfile(&specs.Spec{Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{}}})
-	if !allow32Bit {
-		h.seccomp.Architectures = nil // the native one alone compiles in a quarter of the time
-	}
+	h.seccomp, h.rootSeccomp = seccompProfile(nil, allow32Bit), seccompProfile(rootCapabilities, allow32Bit)
 	h.shared, err = sharedPaths()
 	return h, err
+}
+
+func seccompProfile(capabilities []string, allow32Bit bool) *specs.LinuxSeccomp {
+	profile := seccomp.DefaultProfile(&specs.Spec{Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{Bounding: capabilities}}})
+	if !allow32Bit {
+		profile.Architectures = nil // the native one alone compiles in a quarter of the time
+	}
+	return profile
 }
 
 func sharedPaths() ([]string, error) {

@@ -3,6 +3,7 @@ package containerd
 import (
 	"archive/tar"
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"context"
 	"errors"
@@ -153,14 +154,15 @@ func TestPullRunRemove(t *testing.T) {
 		must(t, err)
 		reg.push("app", busyboxImage(t, runtime.GOARCH)) // the tag moves on
 
-		var done, asked int64
+		var done, asked, most int64
 		pull := func(name string) int64 {
+			asked = 0
 			size, err := n.PullImage(ctx, name, ref, digest, "alice", anonymous,
-				func(d, _ int64) { done = d }, func(total int64) error { asked = total; return nil })
+				func(d, _ int64) { done = d }, func(total int64) error { asked, most = cmp.Or(asked, total), total; return nil })
 			must(t, err)
 			return size
 		}
-		if size := pull("one"); done != asked || asked == 0 || size < asked {
+		if size := pull("one"); done != asked || asked == 0 || size < asked || most < 2*asked {
 			t.Errorf("fetched %d of %d bytes, which take %d", done, asked, size)
 		}
 		pull("two")
@@ -223,7 +225,7 @@ func TestImport(t *testing.T) {
 	_, err := io.Copy(w, dockerSave(t, image))
 	must(t, errors.Join(err, w.Close()))
 	for name, file := range map[string]io.Reader{"docker": dockerSave(t, image), "oci": ociTar(t, image), "gzip": &compressed} {
-		_, err := n.ImportImage(t.Context(), name, name, file)
+		_, err := n.ImportImage(t.Context(), name, name, file, nil)
 		must(t, err)
 		equal(t, name, n.inImage(name, "echo $A"), "image")
 		must(t, n.RemoveImage(t.Context(), name))
@@ -235,7 +237,7 @@ func TestImport(t *testing.T) {
 		"several images":       dockerSave(t, image, busyboxImage(t, runtime.GOARCH, makeLayer(t, "a", ""))),
 		"cannot be unpacked":   ociTar(t, busyboxImage(t, runtime.GOARCH, static.NewLayer([]byte("no tar"), types.OCIUncompressedLayer))),
 	} {
-		_, err := n.ImportImage(t.Context(), "bad", "alice", file)
+		_, err := n.ImportImage(t.Context(), "bad", "alice", file, nil)
 		wantError(t, err, v1.Failure_BAD_SOURCE, want)
 	}
 	equal(t, "stored after failures", n.stored(), 0)
@@ -280,12 +282,12 @@ func TestLayersOfAnotherUser(t *testing.T) {
 		})
 		wantError(t, n.pull("bob", copied, "bob", anonymous), v1.Failure_BAD_SOURCE, want)
 	}
-	_, err = n.ImportImage(ctx, "bob", "bob", ociTar(t, image, secret))
+	_, err = n.ImportImage(ctx, "bob", "bob", ociTar(t, image, secret), nil)
 	wantError(t, err, v1.Failure_BAD_SOURCE, "incomplete")
 
 	forged := busyboxImage(t, runtime.GOARCH, claimedLayer{decoy, secret})
 	wantError(t, n.pull("bob", reg.push("forged", forged), "bob", anonymous), v1.Failure_BAD_SOURCE, "does not match its configuration")
-	_, err = n.ImportImage(ctx, "bob", "bob", dockerSave(t, forged))
+	_, err = n.ImportImage(ctx, "bob", "bob", dockerSave(t, forged), nil)
 	wantError(t, err, v1.Failure_BAD_SOURCE, "does not match its configuration")
 
 	must(t, n.pull("bob", private, "bob", anonymous))
@@ -300,7 +302,7 @@ func TestLinksInAnImage(t *testing.T) {
 	for _, name := range []string{"task", "etc", "tmp", "run", "proc", "dev", "sys", ".bobbin"} {
 		links = append(links, name, "-> "+outside)
 	}
-	_, err := n.ImportImage(t.Context(), "links", "alice", dockerSave(t, busyboxImage(t, runtime.GOARCH, makeLayer(t, links...))))
+	_, err := n.ImportImage(t.Context(), "links", "alice", dockerSave(t, busyboxImage(t, runtime.GOARCH, makeLayer(t, links...))), nil)
 	must(t, err)
 	spec := n.shell("touch /tmp/a out/a; cat /run/bobbin/f; grep -c ^host /etc/passwd; true")
 	spec.Image, spec.Mounts = "links", []Mount{{Source: writeFile(t, n.dir+"/f", "mounted\n", 0o644), Target: "/run/bobbin/f"}}

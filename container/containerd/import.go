@@ -16,8 +16,11 @@ import (
 
 // ImportImage installs the image in a tar file of docker save or of an OCI layout, which may be
 // compressed with gzip or zstd, under a name and for one user. It returns the size of its layers.
-func (r *Runtime) ImportImage(ctx context.Context, name, user string, file io.Reader, room ...func(total int64) error) (diskBytes int64, err error) {
+// Unless room is nil, it is asked again and again for all the bytes that the import has needed so far,
+// packed and unpacked, and its error ends the import.
+func (r *Runtime) ImportImage(ctx context.Context, name, user string, file io.Reader, room func(total int64) error) (diskBytes int64, err error) {
 	return r.install(ctx, name, user, func(ctx context.Context, in *installation) (int64, error) {
+		in.budget.room = room
 		index, err := in.readArchive(quiet(ctx), file)
 		if err != nil {
 			return 0, err
@@ -50,7 +53,8 @@ func (in *installation) readArchive(ctx context.Context, file io.Reader) (root o
 		return root, err
 	}
 	defer tar.Close()
-	if root, err = archive.ImportIndex(ctx, in.store, tar); err != nil {
+	bounded := &boundedArchive{Store: in.store, tar: tar, budget: &in.budget}
+	if root, err = archive.ImportIndex(ctx, bounded, bounded); err != nil {
 		return root, err
 	}
 	var index ocispec.Index

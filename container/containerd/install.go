@@ -37,6 +37,7 @@ type installation struct {
 	lease       leases.Lease
 	store       *provenStore
 	snapshotter snapshots.Snapshotter
+	budget      budget
 }
 
 // layer is one layer of an image, and the snapshot of the image up to it.
@@ -185,6 +186,9 @@ func (in *installation) unpack(ctx context.Context, l layer) error {
 	if err := in.store.check(l.blob); err != nil {
 		return err
 	}
+	if err := in.measure(ctx, l.blob); err != nil {
+		return err
+	}
 	key := "bobbin-unpack-" + rand.Text()
 	mounts, err := in.snapshotter.Prepare(ctx, key, l.parent)
 	if err != nil {
@@ -195,7 +199,7 @@ func (in *installation) unpack(ctx context.Context, l layer) error {
 	case errdefs.IsUnavailable(err) || isDiskFull(err) || err != nil && strings.Contains(err.Error(), "failed to mount"):
 		return err
 	case err != nil:
-		return failure.Errorf(v1.Failure_BAD_SOURCE, "a layer of the image cannot be unpacked: %.200v", err)
+		return cannotUnpack(err)
 	case applied.Digest != l.diffID:
 		return failure.Errorf(v1.Failure_BAD_SOURCE, "the image is damaged: a layer does not match its configuration")
 	}

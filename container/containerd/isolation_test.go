@@ -101,7 +101,7 @@ func TestStatusAndLogsAreOutOfReach(t *testing.T) {
 		spec := n.shell(`ls -A /.bobbin/handover
 			for f in /proc/1/fd/* /proc/1/mem; do cat $f 2>&1 >/dev/null | grep -q -e denied -e 'No such' || echo reached $f; done
 			cd /.bobbin/handover; printf '1\0exited\0000\0false\0\0end\n' > status; ln -s /etc/passwd stdout
-			kill -KILL 1; kill -STOP 1; echo done; exit 3`)
+			for s in KILL STOP ABRT SEGV BUS FPE ILL SYS TRAP; do kill -$s 1; done; echo done; exit 3`)
 		spec.UID, spec.GID = uid, uid
 		wantFailure(t, n.wait(n.start(spec)), v1.Failure_EXIT_CODE, 3, "")
 		equal(t, "stdout", n.log(spec.ID, v1.Stream_STDOUT), "done\n")

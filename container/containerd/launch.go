@@ -1,6 +1,7 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/typeurl/v2"
+	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bobbin-run/bobbin/api/failure"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
@@ -31,6 +33,12 @@ func (r *Runtime) Create(ctx context.Context, spec Spec) error {
 	if err := spec.check(); err != nil {
 		return err
 	}
+	if spec.Root {
+		spec.UID, spec.GID, spec.User = 0, 0, "root"
+	}
+	if spec.Disk = cmp.Or(spec.Disk, DefaultDisk); r.config.NoDiskLimit {
+		spec.Disk = 0
+	}
 	if err := os.Mkdir(r.path(spec.ID), 0o700); err != nil {
 		return r.launchError(spec.ID, err)
 	}
@@ -48,14 +56,12 @@ func (r *Runtime) create(ctx context.Context, spec Spec) (err error) {
 			return err
 		}
 	}
-	if err := r.writeFiles(spec, spec.request(image, r.config.LogLimit)); err != nil {
-		return err
+	if spec.Network == v1.StageSpec_BRIDGE {
+		if err := r.bridge.Check(); err != nil {
+			return err
+		}
 	}
-	files, err := r.buildFilesystem(spec, image)
-	if err != nil {
-		return err
-	}
-	ociSpec, err := r.ociSpec(ctx, spec, files)
+	files, ociSpec, err := r.layOut(ctx, spec, image)
 	if err != nil {
 		return err
 	}
@@ -79,7 +85,36 @@ func (r *Runtime) create(ctx context.Context, spec Spec) (err error) {
 			return err
 		}
 	}
+	if spec.Network == v1.StageSpec_BRIDGE {
+		return r.joinBridge(ctx, spec.ID)
+	}
 	return nil
+}
+
+// layOut fills the container's directory.
+func (r *Runtime) layOut(ctx context.Context, spec Spec, image *preparedImage) (*filesystem, *specs.Spec, error) {
+	if err := r.writeRecord(spec); err != nil {
+		return nil, nil, err
+	}
+	if err := r.mountScratch(spec); err != nil {
+		return nil, nil, err
+	}
+	files, err := r.buildFilesystem(spec, image)
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := r.handSecrets(spec, files); err != nil {
+		return nil, nil, err
+	}
+	ociSpec, err := r.ociSpec(ctx, spec, files)
+	if err != nil {
+		return nil, nil, err
+	}
+	deviceEnv, err := r.addDevices(ociSpec, spec.Devices)
+	if err != nil {
+		return nil, nil, err
+	}
+	return files, ociSpec, r.writeFiles(spec, spec.request(image, deviceEnv, r.config.LogLimit))
 }
 
 // createTask calls the services directly: the client's own launch asks containerd for the container
@@ -116,6 +151,21 @@ func (r *Runtime) Start(ctx context.Context, id string) error {
 	if r.exists(id, killedFile) {
 		return nil
 	}
+	if r.exists(id, bridgedFile) {
+		if err := r.bridge.Secure(ctx); err != nil {
+			return r.launchError(id, cmp.Or(ctx.Err(), err))
+		}
+	}
+	if err := r.startExecutor(ctx, id); err != nil {
+		return err
+	}
+	ctx, cancel := uninterrupted(ctx)
+	defer cancel()
+	_ = r.closeHandover(ctx, id) // Wait tries again
+	return nil
+}
+
+func (r *Runtime) startExecutor(ctx context.Context, id string) error {
 	err := persist(ctx, func() error {
 		ctx, cancel := uninterrupted(ctx)
 		defer cancel()
@@ -143,10 +193,14 @@ func (r *Runtime) launchError(id string, err error) error {
 	if hasReason(err) || errors.Is(err, context.Canceled) {
 		return err
 	}
-	if isDiskFull(err) {
+	rec, _ := r.readRecord(id) // without one, there were no limits yet
+	if isDiskFull(err) && r.exists(id, writableDir, "task") && executor.OverDiskLimit(r.path(id, writableDir), rec.Disk) {
+		return &failure.Error{Failure: outOfDisk(rec.Disk)}
+	}
+	if isDiskFull(err) || r.CheckScratch(id) != nil {
 		return failure.Errorf(v1.Failure_NO_ROOM, "the node has no disk space left for a container")
 	}
-	if rec, _ := r.readRecord(id); rec.Memory > 0 && (rec.Memory < leastMemory || executor.KilledForMemory(cgroupRoot, r.cgroup(id))) {
+	if rec.Memory > 0 && (rec.Memory < leastMemory || executor.KilledForMemory(cgroupRoot, r.cgroup(id))) {
 		return &failure.Error{Failure: outOfMemory(rec.Memory)}
 	}
 	return failure.Errorf(v1.Failure_NODE_FAULT, "%v", err)

@@ -46,7 +46,7 @@ func TestExits(t *testing.T) {
 		{n.shell("exit 127"), v1.Failure_EXIT_CODE, 127, "code 127"},
 		{n.shell("kill -SEGV $$"), v1.Failure_EXIT_CODE, 139, "SIGSEGV"},
 		{n.shell("kill -KILL $$"), v1.Failure_EXIT_CODE, 137, "SIGKILL"},
-		{n.shell("kill -ABRT 1; sleep 1000"), v1.Failure_NODE_FAULT, 0, "before it could record"},
+		{n.shell("prlimit --pid 1 --fsize=0"), v1.Failure_NODE_FAULT, 0, "before it could record"},
 		{n.spec("nonesuch"), v1.Failure_COMMAND_NOT_FOUND, 127, `"nonesuch"`},
 		{n.spec("d/nonesuch"), v1.Failure_COMMAND_NOT_FOUND, 127, `"d/nonesuch"`},
 		{n.spec("d/script"), v1.Failure_COMMAND_NOT_FOUND, 127, `interpreter "/opt/python"`},
@@ -105,7 +105,7 @@ func TestLeftoversAreEnded(t *testing.T) {
 	if pids := n.processes(id); len(pids) > 1 {
 		t.Errorf("more than the executor is left: %v", pids)
 	}
-	must(t, os.Rename(filepath.Join(n.TaskDir(id), "out"), filepath.Join(n.dir, "kept")))
+	must(t, os.CopyFS(filepath.Join(n.dir, "kept"), os.DirFS(filepath.Join(n.TaskDir(id), "out"))))
 	must(t, n.Remove(t.Context(), id))
 	_, err := os.Stat(filepath.Join(n.dir, "kept", "r"))
 	must(t, err)
@@ -161,6 +161,7 @@ func TestRemoveInEveryState(t *testing.T) {
 	wantError(t, n.Create(ctx, noSource), v1.Failure_NODE_FAULT, "/missing")
 	wantError(t, n.Create(ctx, refused), v1.Failure_NODE_FAULT, "/proc/m")
 	running, noDirectory := n.start(n.spec("sleep", "1000")), n.start(n.spec("sleep", "1000"))
+	must(t, n.removeScratch(t.Context(), noDirectory))
 	must(t, os.RemoveAll(n.path(noDirectory)))
 
 	ids, err := n.List(ctx)
@@ -202,6 +203,17 @@ func TestAgentRestart(t *testing.T) {
 	wantFailure(t, n.wait(rebooted), 0, 0, "")
 	n.host.boot = "another"
 	wantFailure(t, n.wait(rebooted), v1.Failure_NODE_LOST, 0, "restarted")
+}
+
+func TestAgentDiesDuringTheHandover(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	spec := n.shell(`test "$TOKEN" = secret`)
+	spec.Secrets = []string{"TOKEN=secret"}
+	must(t, n.Create(t.Context(), spec))
+	must(t, n.startExecutor(t.Context(), spec.ID))
+	n.restartAgent()
+	wantFailure(t, n.wait(spec.ID), 0, 0, "")
 }
 
 func TestContainerdRestart(t *testing.T) {

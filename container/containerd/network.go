@@ -1,4 +1,43 @@
 package containerd
 
-// BridgeProblem says why this node cannot give bridge networks, or nothing if it can.
-func (r *Runtime) BridgeProblem() string { return "bridge networks are not built yet" }
+import (
+	"context"
+	"fmt"
+
+	"github.com/containerd/containerd/api/services/tasks/v1"
+)
+
+// bridgedFile exists from before a container is given an address until the address is free again.
+const bridgedFile = "bridged"
+
+// BridgeProblem says why this node cannot give bridge networks, or nothing if it can. It changes nothing.
+func (r *Runtime) BridgeProblem() string {
+	if err := r.bridge.Check(); err != nil {
+		return err.Error()
+	}
+	return ""
+}
+
+// RepairBridge puts back the firewall's rules, if this node has a bridge. Each Start of a task on the
+// bridge does so too. Call it now and then, for the tasks that are running when the rules are flushed.
+func (r *Runtime) RepairBridge(ctx context.Context) error { return r.bridge.Repair(ctx) }
+
+// joinBridge connects a container that has been created, and has not started.
+func (r *Runtime) joinBridge(ctx context.Context, id string) error {
+	t := tree{dir: r.path(id)}
+	if t.file(bridgedFile, nil, 0o600, superuser); t.err != nil {
+		return t.err
+	}
+	var pid uint32
+	err := persist(ctx, func() error {
+		reply, err := r.client.TaskService().Get(ctx, &tasks.GetRequest{ContainerID: r.name(id)})
+		pid = reply.GetProcess().GetPid()
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := uninterrupted(ctx)
+	defer cancel()
+	return r.bridge.Attach(ctx, r.name(id), fmt.Sprintf("/proc/%d/ns/net", pid))
+}

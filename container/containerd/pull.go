@@ -39,7 +39,8 @@ func resolve(ctx context.Context, resolver remotes.Resolver, named reference.Nam
 
 // PullImage installs the image with that digest from ref's repository, under a name and for one user.
 // It returns the size of the unpacked layers. Both callbacks may be nil, and count the packed layers
-// that the user lacks; an error from room ends the pull before any of them is fetched.
+// that the user lacks; an error from room ends the pull before any of them is fetched. Then room
+// is asked again, with their unpacked sizes added, before each is unpacked.
 func (r *Runtime) PullImage(ctx context.Context, name, ref, imageDigest, user string, reg Registry,
 	progress func(done, total int64), room func(total int64) error,
 ) (diskBytes int64, err error) {
@@ -74,10 +75,9 @@ func (r *Runtime) PullImage(ctx context.Context, name, ref, imageDigest, user st
 				p.total += l.blob.Size
 			}
 		}
-		if room != nil {
-			if err := room(p.total); err != nil {
-				return 0, &failure.Error{Failure: failure.From(err, v1.Failure_NO_ROOM)}
-			}
+		in.budget.room = room
+		if err := in.budget.add(p.total, 0); err != nil {
+			return 0, err
 		}
 		p.done, p.progress = 0, progress
 		if err := p.fetchAndUnpack(ctx, layers); err != nil {

@@ -20,6 +20,7 @@ import (
 	"github.com/containerd/errdefs"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/bobbin-run/bobbin/container/containerd/scratch"
 	"github.com/bobbin-run/bobbin/container/executor"
 )
 
@@ -73,6 +74,14 @@ func (r *Runtime) Remove(ctx context.Context, id string) error {
 	// A shim that is killed leaves its socket, under a name that containerd 1.6 to 2.x agree on.
 	socket := sha256.Sum256([]byte(filepath.Join(r.config.Address, r.config.Namespace, r.name(id))))
 	if err := os.RemoveAll(fmt.Sprintf("%s/s/%x", defaults.DefaultStateDir, socket)); err != nil {
+		return err
+	}
+	if r.exists(id, bridgedFile) {
+		if err := r.bridge.Detach(ctx, r.name(id)); err != nil {
+			return fmt.Errorf("free the address of container %s: %w", id, err)
+		}
+	}
+	if err := errors.Join(scratch.Unmount(r.path(id, secretsDir)), r.removeScratch(ctx, id)); err != nil {
 		return err
 	}
 	defer r.changes.announce(r.path(id, executor.StatusFile))
@@ -188,7 +197,7 @@ func (r *Runtime) List(ctx context.Context) (ids []string, err error) {
 	return slices.Compact(ids), err
 }
 
-// Purge kills and removes all the containers of a Config, and their parent cgroup. Images stay.
+// Purge kills and removes all the containers of a Config, their bridge and their parent cgroup. Images stay.
 func Purge(ctx context.Context, config Config) error {
 	r, err := connect(ctx, config)
 	if err != nil {
@@ -205,6 +214,9 @@ func Purge(ctx context.Context, config Config) error {
 		removals.Go(func() error { return r.Remove(ctx, id) })
 	}
 	if err := removals.Wait(); err != nil {
+		return err
+	}
+	if err := r.bridge.Purge(ctx); err != nil {
 		return err
 	}
 	// The parent is busy if others use it too.

@@ -2,16 +2,19 @@
 //
 // Each container has a directory, which is made before anything else and removed last:
 //
-//	DIR/ID/record.json   its limit, image and boot
+//	DIR/ID/record.json   its limits, image and boot
 //	       request       what to run, emptied by a kill
 //	       status        how it ended
 //	       stdout, stderr, cuts
 //	       handover/     the executor's way to those files
-//	       task/         /task
-//	       root/         the generated root, or the writable layer over an image
-//	       scratch/      throw-away layers and copies of resources
+//	       secrets/      a tmpfs, which the executor empties
+//	       disk          a sparse file, mounted on fs/
+//	       fs/task/      /task
+//	       fs/root/      the generated root, or the writable layer over an image
+//	       fs/scratch/   throw-away layers and copies of resources
 //
-// DIR/.executor is the copy of bobbin-executor that containers run.
+// DIR/.executor is the copy of bobbin-executor that containers run, and DIR/.leases holds their
+// addresses. containerd must see the mounts that the Runtime makes.
 //
 // Nothing that matters is kept in memory, so a new Runtime with the same Config carries on where
 // another stopped, and a restart of containerd goes unnoticed. Nothing is flushed: after a reboot
@@ -40,6 +43,8 @@ import (
 	grpcbackoff "google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
+
+	"github.com/bobbin-run/bobbin/container/network"
 )
 
 // Config says where containers run, and holds the settings that all of them share.
@@ -63,10 +68,14 @@ type Config struct {
 	PidsLimit int64
 	// Allow32Bit lets 32-bit programs run, and makes every launch slower.
 	Allow32Bit bool
-	// CNIBinDirs hold the CNI plugins. They default to /opt/cni/bin and /usr/lib/cni.
+	// CNIBinDirs hold the CNI plugins. They default to /opt/cni/bin, /usr/lib/cni and /usr/libexec/cni.
 	CNIBinDirs []string
 	// BridgeSubnet holds the addresses of tasks with a bridge network. It defaults to 10.213.0.0/16.
 	BridgeSubnet string
+	// BridgeDNS are the name servers of those tasks. They default to the host's.
+	BridgeDNS []string
+	// NoDiskLimit ignores Spec.Disk, for hosts without loop devices.
+	NoDiskLimit bool
 	// CDIDirs hold the files that describe devices. They default to /etc/cdi and /var/run/cdi.
 	CDIDirs []string
 }
@@ -94,6 +103,7 @@ type Runtime struct {
 	client  *client.Client
 	host    host
 	changes *changes
+	bridge  network.Bridge
 	// unstarted holds the IDs that this Runtime has created, and has yet to start or kill.
 	unstarted sync.Map
 	// images holds a *preparedImage for each name that has been used.
@@ -131,7 +141,17 @@ func connect(ctx context.Context, config Config) (_ *Runtime, err error) {
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return nil, err
 	}
+	if len(config.CNIBinDirs) == 0 {
+		config.CNIBinDirs = []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"}
+	}
+	if len(config.CDIDirs) == 0 {
+		config.CDIDirs = []string{"/etc/cdi", "/var/run/cdi"}
+	}
 	r := &Runtime{config: config, owner: config.owner()}
+	r.bridge = network.Bridge{
+		Owner: r.owner, Dir: r.path(".leases"), PluginDirs: config.CNIBinDirs,
+		Subnet: cmp.Or(config.BridgeSubnet, "10.213.0.0/16"), DNS: config.BridgeDNS,
+	}
 	if r.host, err = inspectHost(config.Allow32Bit); err != nil {
 		return nil, err
 	}

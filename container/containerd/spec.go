@@ -40,7 +40,7 @@ type Spec struct {
 	Image   string
 	Network v1.StageSpec_Network
 	Mounts  []Mount
-	// Disk limits, in bytes, all that the task writes but its logs. Zero sets none.
+	// Disk limits, in bytes, all that the task writes but its logs. It defaults to DefaultDisk.
 	Disk int64
 	// Root runs the task as uid 0, with the capabilities that package managers need. It needs an Image.
 	Root bool
@@ -48,8 +48,6 @@ type Spec struct {
 	Devices []string
 	// Secrets are KEY=VALUE, like Env, which they override. They are never written to a disk.
 	Secrets []string
-	// HostNetwork is ignored: set Network.
-	HostNetwork bool
 }
 
 func (s Spec) owner() owner { return owner{int(s.UID), int(s.GID)} }
@@ -58,10 +56,20 @@ func (s Spec) check() error {
 	if len(s.Command) == 0 {
 		return errors.New("the command is empty")
 	}
-	for _, text := range slices.Concat(s.Command, s.Env, []string{s.Workdir}) {
+	for _, text := range slices.Concat(s.Command, s.Env, s.Secrets, []string{s.Workdir}) {
 		if strings.ContainsRune(text, 0) {
-			return errors.New("the command, environment or working directory holds a zero byte")
+			return errors.New("the command, environment, secrets or working directory holds a zero byte")
 		}
+	}
+	if slices.ContainsFunc(s.Secrets, func(secret string) bool { return strings.Index(secret, "=") < 1 }) {
+		return errors.New("a secret has no name")
+	}
+	if s.Root && s.Image == "" {
+		// Among the host's programs are files that only root may read.
+		return errors.New("a task that runs as root needs an image: name one")
+	}
+	if _, known := v1.StageSpec_Network_name[int32(s.Network)]; !known || s.Disk < 0 {
+		return errors.New("the network or the limit on disk is not valid")
 	}
 	for _, m := range s.Mounts {
 		if !path.IsAbs(m.Source) || !path.IsAbs(m.Target) || m.Target != path.Clean(m.Target) {
@@ -73,7 +81,7 @@ func (s Spec) check() error {
 
 const defaultPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-func (s Spec) request(image *preparedImage, logLimit int64) executor.Request {
+func (s Spec) request(image *preparedImage, deviceEnv []string, logLimit int64) executor.Request {
 	env := []string{defaultPath}
 	if image != nil {
 		env = append(env, image.env...)
@@ -86,7 +94,19 @@ func (s Spec) request(image *preparedImage, logLimit int64) executor.Request {
 	if !path.IsAbs(workdir) {
 		workdir = path.Join(taskHome, workdir)
 	}
-	return executor.Request{Command: s.Command, Env: lastOfEachName(append(env, s.Env...)), Workdir: workdir, LogLimit: logLimit}
+	env = slices.DeleteFunc(lastOfEachName(slices.Concat(env, deviceEnv, s.Env)), func(variable string) bool {
+		name, _, _ := strings.Cut(variable, "=")
+		return slices.ContainsFunc(s.Secrets, func(secret string) bool { return strings.HasPrefix(secret, name+"=") })
+	})
+	return executor.Request{
+		Command: s.Command, Env: env, Workdir: workdir, LogLimit: logLimit, DiskLimit: s.Disk, HasSecrets: len(s.Secrets) > 0,
+	}
+}
+
+// rootCapabilities are Docker's, without NET_RAW, which forges packets, and MKNOD.
+var rootCapabilities = []string{
+	"CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL",
+	"CAP_NET_BIND_SERVICE", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
 }
 
 func lastOfEachName(env []string) (merged []string) {
@@ -130,6 +150,10 @@ func (r *Runtime) ociSpec(ctx context.Context, spec Spec, files *filesystem) (*s
 	}
 	s.Mounts = append(kernelMounts(s.Mounts, spec.Memory), files.mounts...)
 	s.Linux.Seccomp = r.host.seccomp
+	if spec.Root {
+		s.Process.Capabilities = &specs.LinuxCapabilities{Bounding: rootCapabilities, Effective: rootCapabilities, Permitted: rootCapabilities}
+		s.Linux.Seccomp = r.host.rootSeccomp
+	}
 	s.Linux.CgroupsPath = r.cgroup(spec.ID)
 	r.setLimits(s.Linux.Resources, spec)
 	if r.host.cgroup2 {

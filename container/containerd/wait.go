@@ -40,7 +40,7 @@ func (r *Runtime) Wait(ctx context.Context, id string) (Exit, error) {
 	changed, stop := r.changes.watch(r.path(id, executor.StatusFile))
 	defer stop()
 	if status, ok := r.status(id); ok {
-		return Exit{r.describe(status, rec)}, nil
+		return Exit{r.describe(id, status, rec)}, nil
 	}
 
 	ctx, cancel := context.WithCancel(ctx)
@@ -57,7 +57,7 @@ func (r *Runtime) Wait(ctx context.Context, id string) (Exit, error) {
 			return Exit{}, ctx.Err()
 		case <-changed:
 			if status, ok := r.status(id); ok {
-				return Exit{r.describe(status, rec)}, nil
+				return Exit{r.describe(id, status, rec)}, nil
 			}
 		case verdict := <-gone:
 			status, ok := r.status(id)
@@ -65,7 +65,7 @@ func (r *Runtime) Wait(ctx context.Context, id string) (Exit, error) {
 				status = verdict
 				r.writeVerdict(id, verdict)
 			}
-			return Exit{r.describe(status, rec)}, nil
+			return Exit{r.describe(id, status, rec)}, nil
 		}
 	}
 }
@@ -122,12 +122,15 @@ func (r *Runtime) awaitTask(ctx context.Context, id string) (code uint32, err er
 	_, startToCome := r.unstarted.Load(id)
 	err = persist(ctx, func() error {
 		// The executor unlinks its files first of all, so only young containers need the question.
-		if !startToCome && r.exists(id, "handover", executor.StatusFile) {
+		if !startToCome && r.exists(id, handoverDir, executor.StatusFile) {
 			if state, err := r.taskState(ctx, id); err != nil {
 				return err
 			} else if state == task.Status_CREATED {
 				return fmt.Errorf("never started: %w", errdefs.ErrNotFound)
 			}
+		}
+		if err := r.closeHandover(ctx, id); err != nil {
+			return err
 		}
 		reply, err := r.client.TaskService().Wait(ctx, &tasks.WaitRequest{ContainerID: r.name(id)})
 		code = reply.GetExitStatus()
@@ -136,7 +139,10 @@ func (r *Runtime) awaitTask(ctx context.Context, id string) (code uint32, err er
 	return code, err
 }
 
-func (r *Runtime) describe(status executor.Status, rec record) (f *v1.Failure) {
+func (r *Runtime) describe(id string, status executor.Status, rec record) (f *v1.Failure) {
+	if err := r.CheckScratch(id); err != nil {
+		return failure.From(err, v1.Failure_NO_ROOM)
+	}
 	switch {
 	case status.OutOfMemory:
 		return outOfMemory(rec.Memory)
@@ -144,6 +150,8 @@ func (r *Runtime) describe(status executor.Status, rec record) (f *v1.Failure) {
 		return failure.New(v1.Failure_NODE_LOST, "the task's container vanished without an exit status")
 	case status.ExitCode() == 0:
 		return nil
+	case status.Outcome == executor.OutOfDisk:
+		f = outOfDisk(rec.Disk)
 	case status.Outcome == executor.Exited:
 		f = failure.New(v1.Failure_EXIT_CODE, "exited with code %d", status.Code)
 	case status.Outcome == executor.Signalled:

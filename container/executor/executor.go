@@ -2,7 +2,7 @@
 // signals, ends what the command left running, and writes the logs and the exit status to files.
 // It needs neither the agent nor containerd for that, so results survive a crash of both.
 //
-// It runs as the task's user, with no privileges. Every container pays for its start-up and memory:
+// It runs as the task's user, with no more privileges. Every container pays for its start-up and memory:
 // keep its imports few.
 package executor
 
@@ -14,6 +14,8 @@ import (
 	"runtime"
 	"sync"
 	"syscall"
+	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -33,6 +35,7 @@ func Main() int {
 	// signals, so no kill is missed.
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2)
+	shunFatalSignals()
 
 	files, err := takeFiles()
 	if err != nil {
@@ -45,6 +48,16 @@ func Main() int {
 		return fault("write the status", err).ExitCode()
 	}
 	return status.ExitCode()
+}
+
+// shunFatalSignals removes the handlers with which Go crashes, so that a task cannot end the executor
+// and have its node blamed. The kernel gives process 1 no signal that it has no handler for.
+func shunFatalSignals() {
+	const maskSize = 8
+	var byDefault [4]uint64
+	for _, sig := range []syscall.Signal{unix.SIGABRT, unix.SIGBUS, unix.SIGFPE, unix.SIGILL, unix.SIGSEGV, unix.SIGSTKFLT, unix.SIGSYS, unix.SIGTRAP} {
+		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&byDefault)), 0, maskSize, 0, 0) // the arguments are valid
+	}
 }
 
 func fault(action string, err error) Status {
@@ -70,7 +83,37 @@ func takeFiles() (map[string]*os.File, error) {
 	return files, nil
 }
 
+// awaitRemoval returns when the agent has removed Handover.
+func awaitRemoval() error {
+	dir, err := unix.Open(Handover, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dir)
+	var entries [256]byte
+	for pause := 50 * time.Microsecond; ; pause = min(pause+pause/8, 100*time.Millisecond) {
+		if _, err := unix.ReadDirent(dir, entries[:]); errors.Is(err, unix.ENOENT) {
+			return nil
+		}
+		rest := unix.NsecToTimespec(int64(pause))
+		_ = unix.Nanosleep(&rest, nil) // Go's own timers round up to a millisecond
+	}
+}
+
+func takeSecrets() ([]string, error) {
+	const path = Secrets + "/" + SecretsFile
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return split(data), os.Remove(path)
+}
+
 func run(files map[string]*os.File, signals <-chan os.Signal) Status {
+	reserveThreads()
+	if err := awaitRemoval(); err != nil {
+		return fault("wait for the agent", err)
+	}
 	data, err := io.ReadAll(files[RequestFile])
 	if err != nil {
 		return fault("read its command", err)
@@ -79,7 +122,17 @@ func run(files map[string]*os.File, signals <-chan os.Signal) Status {
 	if !ok {
 		return Status{Outcome: Signalled, Code: int(unix.SIGTERM)}
 	}
-	reserveThreads()
+	if request.HasSecrets {
+		secrets, err := takeSecrets()
+		if err != nil {
+			return fault("read its secrets", err)
+		}
+		request.Env = append(request.Env, secrets...)
+	}
+	return supervise(request, files, signals)
+}
+
+func supervise(request Request, files map[string]*os.File, signals <-chan os.Signal) Status {
 	logs := logfile.NewWriter(files[logfile.StreamFiles[0]], files[logfile.StreamFiles[1]], files[logfile.CutsFile], request.LogLimit)
 	output, err := captureOutput(logs)
 	if err != nil {
@@ -100,6 +153,10 @@ func run(files map[string]*os.File, signals <-chan os.Signal) Status {
 			_ = unix.Kill(-pid, sig.(syscall.Signal)) // fails only when the group has ended
 		}
 	}()
+	disk := diskWatch{limit: request.DiskLimit}
+	if disk.limit > 0 {
+		go disk.run()
+	}
 
 	status = reapUntil(pid)
 	status.OutOfMemory = status.ExitCode() != 0 && KilledForMemory("/sys/fs/cgroup", "")
@@ -107,13 +164,16 @@ func run(files map[string]*os.File, signals <-chan os.Signal) Status {
 	if err := output.finish(); err != nil && status.ExitCode() == 0 {
 		return fault("write the task's log", err)
 	}
+	if !status.OutOfMemory && disk.ranOut(status, files[logfile.StreamFiles[1]]) {
+		return Status{Outcome: OutOfDisk, Code: max(status.ExitCode(), 1)}
+	}
 	return status
 }
 
 // reserveThreads makes the runtime start now every thread that it can need. A task may use up the
 // container's processes, and a Go program that cannot start a thread dies.
 func reserveThreads() {
-	const needed = 4 // to copy output, to receive signals, to pass them on, and one for the scheduler
+	const needed = 5 // to copy output, to watch the disk, to receive signals, to pass them on, and one for the scheduler
 	var locked sync.WaitGroup
 	locked.Add(needed)
 	for range needed {

@@ -9,31 +9,42 @@ import (
 
 // Paths inside a container.
 const (
+	// TaskHome is the task's own directory.
+	TaskHome = "/task"
 	// Home holds what follows, and nothing of the task's.
 	Home = "/.bobbin"
 	// Program is the executor itself.
 	Program = Home + "/executor"
 	// Handover holds a hard link to each of Files. The executor opens and unlinks them before the
-	// task runs, which leaves the task no path to any of them.
+	// task runs, which leaves the task no path to any of them. It then waits for the agent to remove
+	// the directory, which leaves the task no place to write on the host's disk.
 	Handover = Home + "/handover"
+	// Secrets is in memory, and holds SecretsFile until the executor has read it. A task without
+	// secrets has no such directory.
+	Secrets = Home + "/secrets"
 )
 
-// Names of the files that hold a Request and a Status.
+// Names of the files that hold a Request, a Status and the secrets.
 const (
 	RequestFile = "request"
 	StatusFile  = "status"
+	SecretsFile = "env"
 )
 
 // Files lists what the executor must find in Handover.
 var Files = []string{RequestFile, StatusFile, logfile.CutsFile, logfile.StreamFiles[0], logfile.StreamFiles[1]}
 
-// Request says what to run. It travels in a file so that the task's environment, with its secrets,
+// Request says what to run. It travels in a file so that the task's environment
 // neither enters containerd's records nor steers the executor's own runtime.
 // An empty file withdraws it. No string may hold a zero byte.
 type Request struct {
 	Command, Env []string
 	Workdir      string
 	LogLimit     int64
+	// DiskLimit is for OverDiskLimit.
+	DiskLimit int64
+	// HasSecrets says that SecretsFile holds more of Env.
+	HasSecrets bool
 }
 
 // Outcome is the way in which a task ended.
@@ -45,6 +56,8 @@ const (
 	Signalled     Outcome = "signalled"
 	NotFound      Outcome = "not-found"
 	NotExecutable Outcome = "not-executable"
+	// OutOfDisk has the task's own exit code in Code, or 1 if that was 0.
+	OutOfDisk Outcome = "out-of-disk"
 	// Fault is a failure of the executor's own work.
 	Fault Outcome = "fault"
 )
@@ -59,7 +72,7 @@ type Status struct {
 	Message     string
 }
 
-// Both files are a version, fields and an end mark, joined by zero bytes. JSON would double the
+// The files are a version, fields and an end mark, joined by zero bytes. JSON would double the
 // executor's size, and cannot carry arguments that are not UTF-8.
 const (
 	opening = "1\x00"
@@ -79,23 +92,33 @@ func split(data []byte) []string {
 
 // Encode returns the content of RequestFile.
 func (r Request) Encode() []byte {
-	fields := []string{strconv.FormatInt(r.LogLimit, 10), r.Workdir, strconv.Itoa(len(r.Command))}
+	fields := []string{
+		strconv.FormatInt(r.LogLimit, 10), r.Workdir, strconv.Itoa(len(r.Command)),
+		strconv.FormatInt(r.DiskLimit, 10), strconv.FormatBool(r.HasSecrets),
+	}
 	return join(append(append(fields, r.Command...), r.Env...))
 }
 
 func parseRequest(data []byte) (Request, bool) {
 	fields := split(data)
-	if len(fields) < 4 {
+	if len(fields) < 6 {
 		return Request{}, false
 	}
 	limit, _ := strconv.ParseInt(fields[0], 10, 64)
 	words, _ := strconv.Atoi(fields[2])
-	rest := fields[3:]
+	disk, _ := strconv.ParseInt(fields[3], 10, 64)
+	rest := fields[5:]
 	if words < 1 || words > len(rest) {
 		return Request{}, false
 	}
-	return Request{Command: rest[:words], Env: rest[words:], Workdir: fields[1], LogLimit: limit}, true
+	return Request{
+		Command: rest[:words], Env: rest[words:], Workdir: fields[1],
+		LogLimit: limit, DiskLimit: disk, HasSecrets: fields[4] == "true",
+	}, true
 }
+
+// EncodeSecrets returns the content of SecretsFile.
+func EncodeSecrets(variables []string) []byte { return join(variables) }
 
 // Encode returns the content of StatusFile.
 func (s Status) Encode() []byte {
@@ -115,7 +138,7 @@ func ParseStatus(data []byte) (Status, bool) {
 // ExitCode is the code that a shell would give.
 func (s Status) ExitCode() int {
 	switch s.Outcome {
-	case Exited:
+	case Exited, OutOfDisk:
 		return s.Code
 	case Signalled:
 		return 128 + s.Code

@@ -20,21 +20,28 @@ import (
 )
 
 // Find describes the containers and tasks of the containerd at the address, if it answers; its shims;
-// the mounts under dir; and the cgroups below cgroupParents, with their processes.
-// A shim exits a moment after its container is removed, so Find gives shims two seconds.
+// the mounts and loop devices under dir; and the cgroups below cgroupParents, with their processes.
+// A shim exits a moment after its container is removed, as does a loop device, so Find gives
+// them two seconds.
 func Find(dir string, containerdAddress string, cgroupParents ...string) ([]string, error) {
 	found, err := inContainerd(containerdAddress)
 	if err != nil {
 		return nil, err
 	}
+	if dir, err = filepath.Abs(dir); err != nil {
+		return nil, err
+	}
+	if resolved, err := filepath.EvalSymlinks(dir); err == nil {
+		dir = resolved
+	}
 	mounts, err := mountsUnder(dir)
 	if err != nil {
 		return nil, err
 	}
-	left := processes(containerdAddress, cgroupParents)
+	left := slices.Concat(processes(containerdAddress, cgroupParents), loopDevices(dir))
 	for deadline := time.Now().Add(2 * time.Second); len(found) == 0 && len(left) > 0 && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
-		left = processes(containerdAddress, cgroupParents)
+		left = slices.Concat(processes(containerdAddress, cgroupParents), loopDevices(dir))
 	}
 	return slices.Concat(found, mounts, left, cgroups(cgroupParents)), nil
 }
@@ -76,12 +83,6 @@ func inContainerd(address string) (found []string, err error) {
 }
 
 func mountsUnder(dir string) (found []string, err error) {
-	if dir, err = filepath.Abs(dir); err != nil {
-		return nil, err
-	}
-	if resolved, err := filepath.EvalSymlinks(dir); err == nil {
-		dir = resolved
-	}
 	mounts, err := mountinfo.GetMounts(nil)
 	for _, m := range mounts {
 		// An overlay can be mounted elsewhere, and still hold directories under dir.
@@ -90,6 +91,17 @@ func mountsUnder(dir string) (found []string, err error) {
 		}
 	}
 	return found, err
+}
+
+func loopDevices(dir string) (found []string) {
+	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file") // the pattern is valid
+	for _, file := range files {
+		// A device that has been freed reads as empty.
+		if backing, _ := os.ReadFile(file); strings.HasPrefix(string(backing), dir+"/") {
+			found = append(found, "loop device on "+strings.TrimSpace(string(backing)))
+		}
+	}
+	return found
 }
 
 func processes(address string, cgroupParents []string) (found []string) {
