@@ -26,15 +26,22 @@ func TestRoot(t *testing.T) {
 		do (eval "$try") >/dev/null 2>&1 && echo "allowed: $try"; done
 		exit 3`)
 	spec.Root, spec.Mounts = true, []Mount{{resource, "/task/ro", false}}
-	if err := n.Create(t.Context(), spec); err == nil || !strings.Contains(err.Error(), "needs an image") {
-		t.Errorf("root among the host's programs: %v", err)
-	}
 	spec.Image = "busybox"
 	wantFailure(t, n.wait(n.start(spec)), v1.Failure_EXIT_CODE, 3, "")
 	equal(t, "stdout", n.log(spec.ID, v1.Stream_STDOUT), "0\nCapEff:\t00000000a00405fb\n65534\n")
 	info, err := os.Stat(n.path(spec.ID))
 	must(t, err)
 	equal(t, "the mode of the directory above the setuid file", info.Mode().Perm(), 0o700)
+}
+
+func TestRootCannotChangeTheHostsPrograms(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	spec := n.shell(`id -u; touch /usr/bobbin-test 2>&1; mount -o remount,rw /usr 2>/dev/null || echo no remount; ls /etc/shadow 2>/dev/null; true`)
+	spec.Root = true
+	id := n.start(spec)
+	n.wait(id)
+	equal(t, "stdout", n.log(id, v1.Stream_STDOUT), "0\ntouch: cannot touch '/usr/bobbin-test': Read-only file system\nno remount\n")
 }
 
 func TestSecrets(t *testing.T) {

@@ -121,7 +121,7 @@ func (r *Runtime) layOut(ctx context.Context, spec Spec, image *preparedImage) (
 // three more times. Without stdio, the shim makes no pipes and copies nothing.
 func (r *Runtime) createTask(ctx context.Context, container containers.Container, files *filesystem) error {
 	tries := 0
-	return persist(ctx, func() error {
+	err := persist(ctx, func() error {
 		ctx, cancel := uninterrupted(ctx)
 		defer cancel()
 		if tries++; tries > 1 {
@@ -138,6 +138,11 @@ func (r *Runtime) createTask(ctx context.Context, container containers.Container
 		_, err := r.client.TaskService().Create(ctx, &tasks.CreateTaskRequest{ContainerID: container.ID, Rootfs: files.rootMounts})
 		return err
 	})
+	// containerd may keep the half-made bundle until its next start, and with it the name.
+	if err != nil && tries > 1 && ctx.Err() == nil {
+		return failure.Errorf(v1.Failure_NODE_LOST, "containerd went away during the launch: %v", err)
+	}
+	return err
 }
 
 // uninterrupted is for calls that leave a shim or runc's processes behind if they are cancelled.

@@ -249,7 +249,15 @@ func TestContainerdDiesDuringLaunches(t *testing.T) {
 	for round := range 4 {
 		var launches errgroup.Group
 		for range 3 {
-			launches.Go(func() error { return n.launchAndRemove(n.spec("true")) })
+			launches.Go(func() error {
+				// A launch may be lost, which costs its task nothing, but must not fail or leave anything.
+				spec := n.spec("true")
+				err := n.launch(spec)
+				if failure.From(err, v1.Failure_NODE_FAULT).GetReason() == v1.Failure_NODE_LOST {
+					err = nil
+				}
+				return errors.Join(err, n.Remove(t.Context(), spec.ID))
+			})
 		}
 		time.Sleep(time.Duration(20+round*50) * time.Millisecond)
 		n.killContainerd()

@@ -42,7 +42,8 @@ type Spec struct {
 	Mounts  []Mount
 	// Disk limits, in bytes, all that the task writes but its logs. It defaults to DefaultDisk.
 	Disk int64
-	// Root runs the task as uid 0, with the capabilities that package managers need. It needs an Image.
+	// Root runs the task as uid 0, with the capabilities that package managers need.
+	// Without an Image, it can read what only root may among the host's programs.
 	Root bool
 	// Devices are qualified CDI names, as Runtime.Devices returns them.
 	Devices []string
@@ -63,10 +64,6 @@ func (s Spec) check() error {
 	}
 	if slices.ContainsFunc(s.Secrets, func(secret string) bool { return strings.Index(secret, "=") < 1 }) {
 		return errors.New("a secret has no name")
-	}
-	if s.Root && s.Image == "" {
-		// Among the host's programs are files that only root may read.
-		return errors.New("a task that runs as root needs an image: name one")
 	}
 	if _, known := v1.StageSpec_Network_name[int32(s.Network)]; !known || s.Disk < 0 {
 		return errors.New("the network or the limit on disk is not valid")
