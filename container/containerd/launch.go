@@ -171,13 +171,25 @@ func (r *Runtime) Start(ctx context.Context, id string) error {
 }
 
 func (r *Runtime) startExecutor(ctx context.Context, id string) error {
+	// The executor unlinks its files first of all.
+	began := func() bool { return !r.exists(id, handoverDir, executor.RequestFile) }
+	tries := 0
 	err := persist(ctx, func() error {
 		ctx, cancel := uninterrupted(ctx)
 		defer cancel()
+		// If containerd died after runc had let the executor go, a second `runc start` waits for ever.
+		if tries++; tries > 1 {
+			go func() {
+				for ctx.Err() == nil && !began() {
+					time.Sleep(20 * time.Millisecond)
+				}
+				cancel()
+			}()
+		}
 		_, err := r.client.TaskService().Start(ctx, &tasks.StartRequest{ContainerID: r.name(id)})
 		return err
 	})
-	if err == nil || r.exists(id, killedFile) {
+	if err == nil || began() || r.exists(id, killedFile) {
 		return nil
 	}
 	if _, ended := r.status(id); ended {
