@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"regexp"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
@@ -138,7 +139,7 @@ var _ = define("reap", func(ts *testscript.TestScript, negated bool, args []stri
 	select {
 	case <-p.ended:
 	case <-time.After(harness.Patience):
-		_ = p.Process.Kill() // its exit code is then wrong
+		_ = p.Process.Signal(syscall.SIGQUIT) // its stacks say where it hung
 		<-p.ended
 	}
 	fmt.Fprint(ts.Stdout(), ts.ReadFile(args[0]+".out"))

@@ -97,6 +97,8 @@ func (l *Link) stream(ctx context.Context, session int, outbox *statemachine.Que
 		defer stream.Close()
 		l.Opened(session)
 		group.Go(func() error {
+			// net/http notices that ctx has ended only once the request has, so until then Receive would wait.
+			defer func() { _ = stream.CloseSend() }()
 			// Send returns EOF when the stream has ended, and leaves the cause to Receive.
 			if err := outbox.Drain(ctx, stream.Send); !errors.Is(err, io.EOF) {
 				return err
