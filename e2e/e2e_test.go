@@ -49,9 +49,11 @@ type command = func(ts *testscript.TestScript, negated bool, args []string)
 var commands = map[string]command{}
 
 // define adds a command to the scripts' language.
-func define(name string, run command) bool {
+//
+//nolint:unparam // the result lets it be called in a declaration
+func define(name string, run command) command {
 	commands[name] = run
-	return true
+	return run
 }
 
 // world is what one script has started.

@@ -84,6 +84,7 @@ func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
 		select {
 		case <-exited:
 		case <-time.After(stopPatience):
+			fmt.Fprintf(os.Stderr, "%s did not stop in %s, and is killed\n", filepath.Base(c.dir), stopPatience)
 			_ = command.Process.Kill()
 		}
 	})()
