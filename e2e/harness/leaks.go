@@ -157,7 +157,7 @@ func (c *Cluster) processes() (found []string) {
 	return found
 }
 
-var crash = regexp.MustCompile(`(?m)^(panic|fatal error): .*`)
+var crash = regexp.MustCompile(`(?m)^(panic: |fatal error: |WARNING: DATA RACE)`)
 
 // crashes finds what a restart by `bobbin dev` would otherwise hide.
 func (c *Cluster) crashes() error {
