@@ -72,7 +72,7 @@ func (w workers) secrets(ctx context.Context, a *v1.Assignment) (env []string, e
 
 func (w workers) publish(ctx context.Context, a *v1.Assignment) error {
 	target := a.Publication.Target
-	if target == nil {
+	if a.Publication.Skip {
 		return nil
 	}
 	credential, err := w.credential(ctx, a.Job, target.Credential, target.To)

@@ -1325,7 +1325,9 @@ type Publication struct {
 	Target *Publish               `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
 	Parts  []*Publication_Part    `protobuf:"bytes,2,rep,name=parts,proto3" json:"parts,omitempty"`
 	// An earlier attempt may have written to the target already.
-	Resumed       bool `protobuf:"varint,3,opt,name=resumed,proto3" json:"resumed,omitempty"`
+	Resumed bool `protobuf:"varint,3,opt,name=resumed,proto3" json:"resumed,omitempty"`
+	// The task did not succeed, so its target is left alone.
+	Skip          bool `protobuf:"varint,4,opt,name=skip,proto3" json:"skip,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1377,6 +1379,13 @@ func (x *Publication) GetParts() []*Publication_Part {
 func (x *Publication) GetResumed() bool {
 	if x != nil {
 		return x.Resumed
+	}
+	return false
+}
+
+func (x *Publication) GetSkip() bool {
+	if x != nil {
+		return x.Skip
 	}
 	return false
 }
@@ -1956,9 +1965,11 @@ func (x *Input_Location) GetAttempts() []string {
 }
 
 type Publication_Part struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Index         int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	Blob          *Blob                  `protobuf:"bytes,2,opt,name=blob,proto3" json:"blob,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Index int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	Blob  *Blob                  `protobuf:"bytes,2,opt,name=blob,proto3" json:"blob,omitempty"`
+	// Its files go directly into the target, not under the index. It is then the only part.
+	Whole         bool `protobuf:"varint,3,opt,name=whole,proto3" json:"whole,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2005,6 +2016,13 @@ func (x *Publication_Part) GetBlob() *Blob {
 		return x.Blob
 	}
 	return nil
+}
+
+func (x *Publication_Part) GetWhole() bool {
+	if x != nil {
+		return x.Whole
+	}
+	return false
 }
 
 type Call_Tail struct {
@@ -2246,14 +2264,16 @@ const file_api_v1_agent_proto_rawDesc = "" +
 	"\x04peer\x18\x01 \x01(\v2\x0f.bobbin.v1.PeerR\x04peer\x12\x1a\n" +
 	"\battempts\x18\x02 \x03(\tR\battemptsB\f\n" +
 	"\n" +
-	"_partition\"\xc9\x01\n" +
+	"_partition\"\xf3\x01\n" +
 	"\vPublication\x12*\n" +
 	"\x06target\x18\x01 \x01(\v2\x12.bobbin.v1.PublishR\x06target\x121\n" +
 	"\x05parts\x18\x02 \x03(\v2\x1b.bobbin.v1.Publication.PartR\x05parts\x12\x18\n" +
-	"\aresumed\x18\x03 \x01(\bR\aresumed\x1aA\n" +
+	"\aresumed\x18\x03 \x01(\bR\aresumed\x12\x12\n" +
+	"\x04skip\x18\x04 \x01(\bR\x04skip\x1aW\n" +
 	"\x04Part\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12#\n" +
-	"\x04blob\x18\x02 \x01(\v2\x0f.bobbin.v1.BlobR\x04blob\"\xd8\x03\n" +
+	"\x04blob\x18\x02 \x01(\v2\x0f.bobbin.v1.BlobR\x04blob\x12\x14\n" +
+	"\x05whole\x18\x03 \x01(\bR\x05whole\"\xd8\x03\n" +
 	"\x06Report\x12\x18\n" +
 	"\aattempt\x18\x01 \x01(\tR\aattempt\x12-\n" +
 	"\x05phase\x18\x02 \x01(\x0e2\x17.bobbin.v1.Report.PhaseR\x05phase\x127\n" +

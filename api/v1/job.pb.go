@@ -501,7 +501,9 @@ type Job struct {
 	// Whether the job still takes RequestContainers.
 	Open bool `protobuf:"varint,19,opt,name=open,proto3" json:"open,omitempty"`
 	// What else may explain the failure.
-	Hint          string `protobuf:"bytes,20,opt,name=hint,proto3" json:"hint,omitempty"`
+	Hint string `protobuf:"bytes,20,opt,name=hint,proto3" json:"hint,omitempty"`
+	// When the job, its logs and its outputs are deleted. GetJob and ListJobs set it once there is an outcome.
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=expires,proto3" json:"expires,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -674,6 +676,13 @@ func (x *Job) GetHint() string {
 		return x.Hint
 	}
 	return ""
+}
+
+func (x *Job) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
 }
 
 type Stage struct {
@@ -3178,7 +3187,7 @@ var File_api_v1_job_proto protoreflect.FileDescriptor
 
 const file_api_v1_job_proto_rawDesc = "" +
 	"\n" +
-	"\x10api/v1/job.proto\x12\tbobbin.v1\x1a\x11api/v1/spec.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd1\x06\n" +
+	"\x10api/v1/job.proto\x12\tbobbin.v1\x1a\x11api/v1/spec.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\a\n" +
 	"\x03Job\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -3200,7 +3209,8 @@ const file_api_v1_job_proto_rawDesc = "" +
 	"\x0efailed_attempt\x18\x11 \x01(\tR\rfailedAttempt\x12#\n" +
 	"\ravoided_nodes\x18\x12 \x03(\tR\favoidedNodes\x12\x12\n" +
 	"\x04open\x18\x13 \x01(\bR\x04open\x12\x12\n" +
-	"\x04hint\x18\x14 \x01(\tR\x04hint\"q\n" +
+	"\x04hint\x18\x14 \x01(\tR\x04hint\x124\n" +
+	"\aexpires\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"q\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aPENDING\x10\x01\x12\v\n" +
@@ -3548,80 +3558,81 @@ var file_api_v1_job_proto_depIdxs = []int32{
 	50, // 6: bobbin.v1.Job.started:type_name -> google.protobuf.Timestamp
 	50, // 7: bobbin.v1.Job.finished:type_name -> google.protobuf.Timestamp
 	51, // 8: bobbin.v1.Job.priority:type_name -> bobbin.v1.JobSpec.Priority
-	2,  // 9: bobbin.v1.Stage.state:type_name -> bobbin.v1.Stage.State
-	9,  // 10: bobbin.v1.Stage.counters:type_name -> bobbin.v1.Counters
-	50, // 11: bobbin.v1.Stage.started:type_name -> google.protobuf.Timestamp
-	50, // 12: bobbin.v1.Stage.finished:type_name -> google.protobuf.Timestamp
-	3,  // 13: bobbin.v1.Task.state:type_name -> bobbin.v1.Task.State
-	11, // 14: bobbin.v1.Task.attempts:type_name -> bobbin.v1.Attempt
-	50, // 15: bobbin.v1.Task.started:type_name -> google.protobuf.Timestamp
-	50, // 16: bobbin.v1.Task.finished:type_name -> google.protobuf.Timestamp
-	14, // 17: bobbin.v1.Task.output:type_name -> bobbin.v1.Blob
-	4,  // 18: bobbin.v1.Attempt.state:type_name -> bobbin.v1.Attempt.State
-	13, // 19: bobbin.v1.Attempt.failure:type_name -> bobbin.v1.Failure
-	12, // 20: bobbin.v1.Attempt.resources:type_name -> bobbin.v1.ResourceStatus
-	50, // 21: bobbin.v1.Attempt.assigned:type_name -> google.protobuf.Timestamp
-	50, // 22: bobbin.v1.Attempt.started:type_name -> google.protobuf.Timestamp
-	50, // 23: bobbin.v1.Attempt.finished:type_name -> google.protobuf.Timestamp
-	15, // 24: bobbin.v1.Attempt.stdout:type_name -> bobbin.v1.Log
-	15, // 25: bobbin.v1.Attempt.stderr:type_name -> bobbin.v1.Log
-	16, // 26: bobbin.v1.Attempt.output:type_name -> bobbin.v1.Output
-	5,  // 27: bobbin.v1.ResourceStatus.state:type_name -> bobbin.v1.ResourceStatus.State
-	6,  // 28: bobbin.v1.Failure.reason:type_name -> bobbin.v1.Failure.Reason
-	14, // 29: bobbin.v1.Log.blob:type_name -> bobbin.v1.Blob
-	14, // 30: bobbin.v1.Output.blob:type_name -> bobbin.v1.Blob
-	52, // 31: bobbin.v1.SubmitJobRequest.spec:type_name -> bobbin.v1.JobSpec
-	7,  // 32: bobbin.v1.SubmitJobResponse.job:type_name -> bobbin.v1.Job
-	7,  // 33: bobbin.v1.GetJobResponse.job:type_name -> bobbin.v1.Job
-	7,  // 34: bobbin.v1.ListJobsResponse.jobs:type_name -> bobbin.v1.Job
-	10, // 35: bobbin.v1.ListTasksResponse.tasks:type_name -> bobbin.v1.Task
-	7,  // 36: bobbin.v1.WaitJobResponse.job:type_name -> bobbin.v1.Job
-	7,  // 37: bobbin.v1.WatchJobResponse.job:type_name -> bobbin.v1.Job
-	11, // 38: bobbin.v1.WatchJobResponse.attempts:type_name -> bobbin.v1.Attempt
-	7,  // 39: bobbin.v1.CancelJobResponse.job:type_name -> bobbin.v1.Job
-	7,  // 40: bobbin.v1.RetryJobResponse.job:type_name -> bobbin.v1.Job
-	7,  // 41: bobbin.v1.ExplainJobResponse.job:type_name -> bobbin.v1.Job
-	47, // 42: bobbin.v1.ExplainJobResponse.waits:type_name -> bobbin.v1.ExplainJobResponse.Wait
-	49, // 43: bobbin.v1.ReadLogsRequest.resume:type_name -> bobbin.v1.ReadLogsRequest.Position
-	0,  // 44: bobbin.v1.ReadLogsResponse.stream:type_name -> bobbin.v1.Stream
-	53, // 45: bobbin.v1.RequestContainersRequest.stage:type_name -> bobbin.v1.StageSpec
-	48, // 46: bobbin.v1.ExplainJobResponse.Wait.ruled_out:type_name -> bobbin.v1.ExplainJobResponse.RuledOut
-	0,  // 47: bobbin.v1.ReadLogsRequest.Position.stream:type_name -> bobbin.v1.Stream
-	17, // 48: bobbin.v1.JobService.SubmitJob:input_type -> bobbin.v1.SubmitJobRequest
-	19, // 49: bobbin.v1.JobService.GetJob:input_type -> bobbin.v1.GetJobRequest
-	21, // 50: bobbin.v1.JobService.ListJobs:input_type -> bobbin.v1.ListJobsRequest
-	23, // 51: bobbin.v1.JobService.ListTasks:input_type -> bobbin.v1.ListTasksRequest
-	25, // 52: bobbin.v1.JobService.WaitJob:input_type -> bobbin.v1.WaitJobRequest
-	27, // 53: bobbin.v1.JobService.WatchJob:input_type -> bobbin.v1.WatchJobRequest
-	29, // 54: bobbin.v1.JobService.CancelJob:input_type -> bobbin.v1.CancelJobRequest
-	31, // 55: bobbin.v1.JobService.RetryJob:input_type -> bobbin.v1.RetryJobRequest
-	33, // 56: bobbin.v1.JobService.DeleteJob:input_type -> bobbin.v1.DeleteJobRequest
-	35, // 57: bobbin.v1.JobService.ExplainJob:input_type -> bobbin.v1.ExplainJobRequest
-	37, // 58: bobbin.v1.JobService.ReadLogs:input_type -> bobbin.v1.ReadLogsRequest
-	39, // 59: bobbin.v1.JobService.RequestContainers:input_type -> bobbin.v1.RequestContainersRequest
-	41, // 60: bobbin.v1.JobService.ReleaseContainers:input_type -> bobbin.v1.ReleaseContainersRequest
-	43, // 61: bobbin.v1.JobService.RenewLease:input_type -> bobbin.v1.RenewLeaseRequest
-	45, // 62: bobbin.v1.JobService.CloseJob:input_type -> bobbin.v1.CloseJobRequest
-	18, // 63: bobbin.v1.JobService.SubmitJob:output_type -> bobbin.v1.SubmitJobResponse
-	20, // 64: bobbin.v1.JobService.GetJob:output_type -> bobbin.v1.GetJobResponse
-	22, // 65: bobbin.v1.JobService.ListJobs:output_type -> bobbin.v1.ListJobsResponse
-	24, // 66: bobbin.v1.JobService.ListTasks:output_type -> bobbin.v1.ListTasksResponse
-	26, // 67: bobbin.v1.JobService.WaitJob:output_type -> bobbin.v1.WaitJobResponse
-	28, // 68: bobbin.v1.JobService.WatchJob:output_type -> bobbin.v1.WatchJobResponse
-	30, // 69: bobbin.v1.JobService.CancelJob:output_type -> bobbin.v1.CancelJobResponse
-	32, // 70: bobbin.v1.JobService.RetryJob:output_type -> bobbin.v1.RetryJobResponse
-	34, // 71: bobbin.v1.JobService.DeleteJob:output_type -> bobbin.v1.DeleteJobResponse
-	36, // 72: bobbin.v1.JobService.ExplainJob:output_type -> bobbin.v1.ExplainJobResponse
-	38, // 73: bobbin.v1.JobService.ReadLogs:output_type -> bobbin.v1.ReadLogsResponse
-	40, // 74: bobbin.v1.JobService.RequestContainers:output_type -> bobbin.v1.RequestContainersResponse
-	42, // 75: bobbin.v1.JobService.ReleaseContainers:output_type -> bobbin.v1.ReleaseContainersResponse
-	44, // 76: bobbin.v1.JobService.RenewLease:output_type -> bobbin.v1.RenewLeaseResponse
-	46, // 77: bobbin.v1.JobService.CloseJob:output_type -> bobbin.v1.CloseJobResponse
-	63, // [63:78] is the sub-list for method output_type
-	48, // [48:63] is the sub-list for method input_type
-	48, // [48:48] is the sub-list for extension type_name
-	48, // [48:48] is the sub-list for extension extendee
-	0,  // [0:48] is the sub-list for field type_name
+	50, // 9: bobbin.v1.Job.expires:type_name -> google.protobuf.Timestamp
+	2,  // 10: bobbin.v1.Stage.state:type_name -> bobbin.v1.Stage.State
+	9,  // 11: bobbin.v1.Stage.counters:type_name -> bobbin.v1.Counters
+	50, // 12: bobbin.v1.Stage.started:type_name -> google.protobuf.Timestamp
+	50, // 13: bobbin.v1.Stage.finished:type_name -> google.protobuf.Timestamp
+	3,  // 14: bobbin.v1.Task.state:type_name -> bobbin.v1.Task.State
+	11, // 15: bobbin.v1.Task.attempts:type_name -> bobbin.v1.Attempt
+	50, // 16: bobbin.v1.Task.started:type_name -> google.protobuf.Timestamp
+	50, // 17: bobbin.v1.Task.finished:type_name -> google.protobuf.Timestamp
+	14, // 18: bobbin.v1.Task.output:type_name -> bobbin.v1.Blob
+	4,  // 19: bobbin.v1.Attempt.state:type_name -> bobbin.v1.Attempt.State
+	13, // 20: bobbin.v1.Attempt.failure:type_name -> bobbin.v1.Failure
+	12, // 21: bobbin.v1.Attempt.resources:type_name -> bobbin.v1.ResourceStatus
+	50, // 22: bobbin.v1.Attempt.assigned:type_name -> google.protobuf.Timestamp
+	50, // 23: bobbin.v1.Attempt.started:type_name -> google.protobuf.Timestamp
+	50, // 24: bobbin.v1.Attempt.finished:type_name -> google.protobuf.Timestamp
+	15, // 25: bobbin.v1.Attempt.stdout:type_name -> bobbin.v1.Log
+	15, // 26: bobbin.v1.Attempt.stderr:type_name -> bobbin.v1.Log
+	16, // 27: bobbin.v1.Attempt.output:type_name -> bobbin.v1.Output
+	5,  // 28: bobbin.v1.ResourceStatus.state:type_name -> bobbin.v1.ResourceStatus.State
+	6,  // 29: bobbin.v1.Failure.reason:type_name -> bobbin.v1.Failure.Reason
+	14, // 30: bobbin.v1.Log.blob:type_name -> bobbin.v1.Blob
+	14, // 31: bobbin.v1.Output.blob:type_name -> bobbin.v1.Blob
+	52, // 32: bobbin.v1.SubmitJobRequest.spec:type_name -> bobbin.v1.JobSpec
+	7,  // 33: bobbin.v1.SubmitJobResponse.job:type_name -> bobbin.v1.Job
+	7,  // 34: bobbin.v1.GetJobResponse.job:type_name -> bobbin.v1.Job
+	7,  // 35: bobbin.v1.ListJobsResponse.jobs:type_name -> bobbin.v1.Job
+	10, // 36: bobbin.v1.ListTasksResponse.tasks:type_name -> bobbin.v1.Task
+	7,  // 37: bobbin.v1.WaitJobResponse.job:type_name -> bobbin.v1.Job
+	7,  // 38: bobbin.v1.WatchJobResponse.job:type_name -> bobbin.v1.Job
+	11, // 39: bobbin.v1.WatchJobResponse.attempts:type_name -> bobbin.v1.Attempt
+	7,  // 40: bobbin.v1.CancelJobResponse.job:type_name -> bobbin.v1.Job
+	7,  // 41: bobbin.v1.RetryJobResponse.job:type_name -> bobbin.v1.Job
+	7,  // 42: bobbin.v1.ExplainJobResponse.job:type_name -> bobbin.v1.Job
+	47, // 43: bobbin.v1.ExplainJobResponse.waits:type_name -> bobbin.v1.ExplainJobResponse.Wait
+	49, // 44: bobbin.v1.ReadLogsRequest.resume:type_name -> bobbin.v1.ReadLogsRequest.Position
+	0,  // 45: bobbin.v1.ReadLogsResponse.stream:type_name -> bobbin.v1.Stream
+	53, // 46: bobbin.v1.RequestContainersRequest.stage:type_name -> bobbin.v1.StageSpec
+	48, // 47: bobbin.v1.ExplainJobResponse.Wait.ruled_out:type_name -> bobbin.v1.ExplainJobResponse.RuledOut
+	0,  // 48: bobbin.v1.ReadLogsRequest.Position.stream:type_name -> bobbin.v1.Stream
+	17, // 49: bobbin.v1.JobService.SubmitJob:input_type -> bobbin.v1.SubmitJobRequest
+	19, // 50: bobbin.v1.JobService.GetJob:input_type -> bobbin.v1.GetJobRequest
+	21, // 51: bobbin.v1.JobService.ListJobs:input_type -> bobbin.v1.ListJobsRequest
+	23, // 52: bobbin.v1.JobService.ListTasks:input_type -> bobbin.v1.ListTasksRequest
+	25, // 53: bobbin.v1.JobService.WaitJob:input_type -> bobbin.v1.WaitJobRequest
+	27, // 54: bobbin.v1.JobService.WatchJob:input_type -> bobbin.v1.WatchJobRequest
+	29, // 55: bobbin.v1.JobService.CancelJob:input_type -> bobbin.v1.CancelJobRequest
+	31, // 56: bobbin.v1.JobService.RetryJob:input_type -> bobbin.v1.RetryJobRequest
+	33, // 57: bobbin.v1.JobService.DeleteJob:input_type -> bobbin.v1.DeleteJobRequest
+	35, // 58: bobbin.v1.JobService.ExplainJob:input_type -> bobbin.v1.ExplainJobRequest
+	37, // 59: bobbin.v1.JobService.ReadLogs:input_type -> bobbin.v1.ReadLogsRequest
+	39, // 60: bobbin.v1.JobService.RequestContainers:input_type -> bobbin.v1.RequestContainersRequest
+	41, // 61: bobbin.v1.JobService.ReleaseContainers:input_type -> bobbin.v1.ReleaseContainersRequest
+	43, // 62: bobbin.v1.JobService.RenewLease:input_type -> bobbin.v1.RenewLeaseRequest
+	45, // 63: bobbin.v1.JobService.CloseJob:input_type -> bobbin.v1.CloseJobRequest
+	18, // 64: bobbin.v1.JobService.SubmitJob:output_type -> bobbin.v1.SubmitJobResponse
+	20, // 65: bobbin.v1.JobService.GetJob:output_type -> bobbin.v1.GetJobResponse
+	22, // 66: bobbin.v1.JobService.ListJobs:output_type -> bobbin.v1.ListJobsResponse
+	24, // 67: bobbin.v1.JobService.ListTasks:output_type -> bobbin.v1.ListTasksResponse
+	26, // 68: bobbin.v1.JobService.WaitJob:output_type -> bobbin.v1.WaitJobResponse
+	28, // 69: bobbin.v1.JobService.WatchJob:output_type -> bobbin.v1.WatchJobResponse
+	30, // 70: bobbin.v1.JobService.CancelJob:output_type -> bobbin.v1.CancelJobResponse
+	32, // 71: bobbin.v1.JobService.RetryJob:output_type -> bobbin.v1.RetryJobResponse
+	34, // 72: bobbin.v1.JobService.DeleteJob:output_type -> bobbin.v1.DeleteJobResponse
+	36, // 73: bobbin.v1.JobService.ExplainJob:output_type -> bobbin.v1.ExplainJobResponse
+	38, // 74: bobbin.v1.JobService.ReadLogs:output_type -> bobbin.v1.ReadLogsResponse
+	40, // 75: bobbin.v1.JobService.RequestContainers:output_type -> bobbin.v1.RequestContainersResponse
+	42, // 76: bobbin.v1.JobService.ReleaseContainers:output_type -> bobbin.v1.ReleaseContainersResponse
+	44, // 77: bobbin.v1.JobService.RenewLease:output_type -> bobbin.v1.RenewLeaseResponse
+	46, // 78: bobbin.v1.JobService.CloseJob:output_type -> bobbin.v1.CloseJobResponse
+	64, // [64:79] is the sub-list for method output_type
+	49, // [49:64] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_job_proto_init() }

@@ -39,7 +39,7 @@ type target interface {
 	close()
 }
 
-// Publish writes each part to TARGET/INDEX/, or a v1.WholeTarget to TARGET/, and _SUCCESS last.
+// Publish writes each part to TARGET/INDEX/, or a whole one to TARGET/, and _SUCCESS last.
 // Its error is a *failure.Error.
 func (f *Fetcher) Publish(ctx context.Context, r PublishRequest, meter *Meter) error {
 	s, err := f.newSession(r.Job, r.Publication.GetTarget().GetTo(), r.Credential, meter)
@@ -80,7 +80,7 @@ func (s *session) publish(ctx context.Context, r PublishRequest) (err error) {
 	s.meter.start(total)
 	for _, part := range r.Publication.GetParts() {
 		name, what := strconv.Itoa(int(part.GetIndex())), fmt.Sprint("the output of task ", part.GetIndex())
-		if isWhole(part) {
+		if part.GetWhole() {
 			name, what = "", "the output"
 		}
 		if err := s.readPart(ctx, r.Manager, part, func(archive io.Reader) error { return to.write(ctx, name, archive) }); err != nil {
@@ -89,8 +89,6 @@ func (s *session) publish(ctx context.Context, r PublishRequest) (err error) {
 	}
 	return to.commit(ctx)
 }
-
-func isWhole(part *v1.Publication_Part) bool { return part.GetIndex() == v1.WholeTarget }
 
 // topNames returns the names that a publication writes directly under its target.
 func (s *session) topNames(ctx context.Context, r PublishRequest) (map[string]bool, error) {
@@ -104,7 +102,7 @@ func (s *session) topNames(ctx context.Context, r PublishRequest) (map[string]bo
 		return nil
 	}
 	for _, part := range r.Publication.GetParts() {
-		if !isWhole(part) {
+		if !part.GetWhole() {
 			names[strconv.Itoa(int(part.GetIndex()))] = true
 		} else if err := s.readPart(ctx, r.Manager, part, func(archive io.Reader) error { return eachEntry(tar.NewReader(archive), archive, note) }); err != nil {
 			return nil, err
@@ -118,7 +116,7 @@ var resultName = regexp.MustCompile(`^(0|[1-9][0-9]*|` + successMarker + `)$`)
 // makeWay removes an earlier result if it may, and never anything that a result does not consist of.
 // An earlier attempt can have written only own. It may have ended before it looked at the target.
 func makeWay(ctx context.Context, to target, p *v1.Publication, own map[string]bool) error {
-	stale, numbered := map[string]bool{}, !slices.ContainsFunc(p.GetParts(), isWhole)
+	stale, numbered := map[string]bool{}, !slices.ContainsFunc(p.GetParts(), (*v1.Publication_Part).GetWhole)
 	err := to.visit(ctx, func(name string) error {
 		if !p.GetTarget().GetOverwrite() && (!p.GetResumed() || !own[name]) {
 			return badSource("the target is not empty (it has %q): publish elsewhere, or set overwrite: true", name)

@@ -56,13 +56,13 @@ func testPublishing(t *testing.T, f *Fetcher, to string, credential *v1.Credenti
 	r.Publication.Target.Overwrite = true
 	check(t, publish(r))
 	r, _ = publication(t, to, files{"notes": "replaced", "d/e": "3"})
-	r.Publication.Parts[0].Index = v1.WholeTarget
+	r.Publication.Parts[0].Whole = true
 	failsWith(t, publish(r), v1.Failure_BAD_SOURCE, "not empty")
 	r.Publication.Target.Overwrite = true
 	check(t, publish(r))
 	sameFiles(t, read(), files{"0/new": "2", "notes": "replaced", "d/e": "3", "_SUCCESS": ""})
 	r, _ = publication(t, to, files{"_SUCCESS": ""})
-	r.Publication.Parts[0].Index = v1.WholeTarget
+	r.Publication.Parts[0].Whole = true
 	failsWith(t, publish(r), v1.Failure_BAD_SOURCE, "_SUCCESS of its own")
 }
 

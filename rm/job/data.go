@@ -163,10 +163,9 @@ func (j *Job) publication(a *attempt, target *v1.Publish) *v1.Publication {
 	if published := a.task.stage.published; jobfile.PublishesPerTask(published.spec) {
 		winner := published.tasks[a.task.index].winner()
 		if winner == nil {
-			// The target of a task that did not succeed is left alone.
-			return &v1.Publication{}
+			return &v1.Publication{Skip: true}
 		}
-		p.Parts = []*v1.Publication_Part{{Index: v1.WholeTarget, Blob: winner.Output.GetBlob()}}
+		p.Parts = []*v1.Publication_Part{{Whole: true, Blob: winner.Output.GetBlob()}}
 		return p
 	}
 	a.task.stage.published.eachTask(func(t *task) {
