@@ -60,6 +60,12 @@ func (r *Registry) SetCredential(user string, c *v1.Credential) error {
 	if err := checkCredential(c); err != nil {
 		return err
 	}
+	// The lock keeps a credential from outliving a user who is being removed.
+	r.mutex.RLock()
+	defer r.mutex.RUnlock()
+	if _, err := r.account(user); err != nil {
+		return err
+	}
 	others, err := r.Credentials(user)
 	if err != nil {
 		return err

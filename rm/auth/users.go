@@ -116,6 +116,13 @@ func (r *Registry) ResetFirstAdmin() (token string, err error) {
 	return r.issue(&v1.User{Name: FirstAdmin, Uid: r.FirstUID, Admin: true})
 }
 
+// HasToken reports whether someone can call as a user.
+func (r *Registry) HasToken(name string) bool {
+	r.mutex.RLock()
+	defer r.mutex.RUnlock()
+	return r.users[name] != nil && len(r.users[name].TokenSha256) > 0
+}
+
 func (r *Registry) account(name string) (*account, error) {
 	if a := r.users[name]; a != nil && !a.Removed {
 		return a, nil

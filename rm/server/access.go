@@ -98,13 +98,16 @@ func (m *manager) guard(next connect.ServerFunc) connect.ServerFunc {
 		}
 		ctx, cancel := context.WithCancel(context.WithValue(ctx, callerKey{}, caller))
 		defer cancel()
-		defer context.AfterFunc(caller.Valid, cancel)()
+		defer context.AfterFunc(caller.Valid, func() {
+			cancel()
+			serve.StopReceiving(ctx)
+		})()
 		call := func(stream connect.ServerStream) error {
 			// The blobs that nodes and workers move for a job are that job's doing, which is already on record.
 			if !rules.audited || caller.Role&drivers == 0 && strings.HasPrefix(spec.Procedure, "/"+rpc.BlobServiceName) {
 				return next(ctx, spec, stream)
 			}
-			audited := &auditedStream{ServerStream: stream}
+			audited := &auditedStream{ServerStream: stream, jobID: func(name string) string { return m.auditedJob(ctx, name) }}
 			err := apiError(ctx, spec, next(ctx, spec, audited))
 			m.audit.write(ctx, caller, spec.Procedure, audited.object, err)
 			return err
@@ -169,13 +172,13 @@ func apiError(ctx context.Context, spec connect.Spec, err error) error {
 	if refused, ok := errors.AsType[*refusal.Error](err); ok {
 		return connect.NewError(codes[refused.Kind], refused.Message)
 	}
-	if _, ok := errors.AsType[*connect.Error](err); ok || err == nil {
+	if _, ok := errors.AsType[*connect.Error](err); ok && callerOf(ctx).Valid.Err() == nil || err == nil {
 		return err
 	}
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return connect.NewError(connect.CodeDeadlineExceeded, "the call passed its timeout")
 	}
-	if errors.Is(err, statemachine.ErrStopped) || ctx.Err() != nil {
+	if errors.Is(err, statemachine.ErrStopped) || ctx.Err() != nil || callerOf(ctx).Valid.Err() != nil {
 		return connect.NewError(connect.CodeUnavailable, "the call was broken off")
 	}
 	slog.Error("a call failed", "call", spec.Procedure, "cause", err)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/bobbin-run/bobbin/api/id"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/rm/auth"
 )
@@ -20,7 +22,7 @@ import (
 const AuditFile = "audit.log"
 
 // auditedFields name the object of a call. No other field is ever written, so no secret or source is.
-var auditedFields = []protoreflect.Name{"job", "id", "name", "node", "grant", "revoke", "admin", "uid", "fail", "force", "dry_run", "sha256"}
+var auditedFields = []protoreflect.Name{"job", "id", "name", "node", "grant", "revoke", "admin", "uid", "fail", "force", "replace", "dry_run", "sha256"}
 
 type auditLog struct {
 	file *os.File
@@ -50,9 +52,24 @@ func (a *auditLog) write(ctx context.Context, caller auth.Caller, procedure stri
 	a.log.Info(procedure, append([]any{"who", caller.String(), "from", info.PeerAddr, "result", result}, object...)...)
 }
 
+// auditedJob turns "last" into an ID, and leaves out text that names no job, which could be anything.
+func (m *manager) auditedJob(ctx context.Context, name string) string {
+	_, isID := id.JobOf(name)
+	if _, err := strconv.Atoi(name); isID || err == nil {
+		return name
+	}
+	if name == "last" && callerOf(ctx).User != nil {
+		if r, err := m.jobs.resolve(ctx, name); err == nil {
+			return r.String()
+		}
+	}
+	return ""
+}
+
 // auditedStream notes what a call's first request and response are about.
 type auditedStream struct {
 	connect.ServerStream
+	jobID          func(name string) string
 	object         []any
 	received, sent bool
 }
@@ -91,7 +108,9 @@ func (s *auditedStream) note(message protoreflect.Message) {
 		}
 		value := message.Get(field)
 		text := value.String()
-		if field.IsList() {
+		if name == "job" || name == "id" {
+			text = s.jobID(text)
+		} else if field.IsList() {
 			var items []string
 			for i := range min(value.List().Len(), mostItems) {
 				items = append(items, value.List().Get(i).String())

@@ -50,7 +50,7 @@ func (s jobService) SubmitJob(ctx context.Context, request *v1.SubmitJobRequest)
 	}
 	record := &v1.JobRecord{User: user, Key: request.Key, Credentials: credentials}
 	reply, err := s.ask(rm.Submit{Record: record, Spec: request.Spec, DryRun: request.DryRun})
-	return &v1.SubmitJobResponse{Job: reply.Job}, err
+	return &v1.SubmitJobResponse{Job: reply.Job}, cmp.Or(err, s.cancelIfRemoved(user.Name, "an administrator"))
 }
 
 // checkJob refuses a job that asks for what its user does not have now.

@@ -6,6 +6,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
@@ -91,13 +92,16 @@ func readCertificates(path string) (string, *x509.CertPool, error) {
 // introduce writes what the administrator needs to reach the manager.
 func introduce(dir string, where client.Config, users *auth.Registry) (err error) {
 	path := filepath.Join(dir, AdminConfigFile)
-	// Whoever can write this directory is the administrator, so a missing or revoked token is simply replaced.
 	old, _ := config.ReadClient(path)
 	where.Token = old.Token
-	if caller, _ := users.Identify(time.Now(), old.Token); caller.Role != auth.Admin {
+	// Whoever can write this directory is the administrator, so a missing token is simply replaced.
+	// One that was replaced through the API is in use elsewhere, and must outlast a restart.
+	if old.Token == "" || !users.HasToken(auth.FirstAdmin) {
 		if where.Token, err = users.ResetFirstAdmin(); err != nil {
 			return err
 		}
+	} else if _, err := users.Identify(time.Now(), old.Token); err != nil {
+		slog.Warn("the administrator's token was replaced: for a new one in this file, remove the file and restart", "file", path)
 	}
 	return errors.Join(
 		atomicfile.Write(filepath.Join(dir, CAFile), []byte(where.CA), 0o644),

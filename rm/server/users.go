@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 
 	v1 "github.com/bobbin-run/bobbin/api/v1"
@@ -33,11 +34,17 @@ func (s userService) RevokeToken(_ context.Context, request *v1.RevokeTokenReque
 }
 
 func (s userService) RemoveUser(ctx context.Context, request *v1.RemoveUserRequest) (*v1.RemoveUserResponse, error) {
-	if err := s.auth.RemoveUser(request.Name); err != nil {
-		return nil, err
+	err := s.auth.RemoveUser(request.Name)
+	// Also when they were removed before: a crash may have come between the two steps.
+	return &v1.RemoveUserResponse{}, cmp.Or(s.cancelIfRemoved(request.Name, callerOf(ctx).User.Name), err)
+}
+
+// cancelIfRemoved also follows whatever starts a job, since its user may have been removed after the job was checked.
+func (m *manager) cancelIfRemoved(user, by string) (err error) {
+	if _, gone := m.auth.User(user); gone != nil {
+		_, err = m.ask(rm.CancelAll{User: user, By: by})
 	}
-	_, err := s.ask(rm.CancelAll{User: request.Name, By: callerOf(ctx).User.Name})
-	return &v1.RemoveUserResponse{}, err
+	return err
 }
 
 func (s userService) SetCredential(ctx context.Context, request *v1.SetCredentialRequest) (*v1.SetCredentialResponse, error) {
