@@ -33,11 +33,11 @@ func nginx(t *testing.T) (root, url string) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
 	check(t, listener.Close())
-	writeTree(t, dir, files{"www/.keep": "", "nginx.conf": fmt.Sprintf(`daemon off; master_process off; pid nginx.pid; events {}
+	writeTree(t, dir, files{"www/.keep": "", "nginx.conf": fmt.Sprintf(`daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
 		http { access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
 		server { listen %s; root www; absolute_redirect off;
 			location = /latest { return 302 /a?X-Amz-Signature=SECRET$request_id; } } }`, listener.Addr())})
-	server := exec.Command("nginx", "-p", dir, "-c", "nginx.conf", "-e", "stderr")
+	server := exec.Command("nginx", "-p", dir, "-c", "nginx.conf")
 	server.Stderr = t.Output()
 	check(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
