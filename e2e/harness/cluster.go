@@ -1,5 +1,6 @@
 // Package harness drives real clusters for tests and benchmarks: it builds the programs, runs
-// `bobbin dev`, signals its daemons, and finds what they leave behind. It needs root and containerd.
+// `bobbin dev` or daemons on hosts of their own, signals them, and finds what they leave behind.
+// It needs root and containerd.
 package harness
 
 import (
@@ -13,10 +14,11 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/bobbin-run/bobbin/api/client"
 )
 
 // Patience bounds every wait. Only a failure takes this long, so it is generous to a loaded host.
@@ -60,7 +62,7 @@ type Options struct {
 
 // Cluster is one run of `bobbin dev`.
 type Cluster struct {
-	Options
+	Site
 	dev *exec.Cmd
 	// stderr and exit may be read once ended is closed.
 	stderr bytes.Buffer
@@ -74,7 +76,8 @@ func Start(o Options) (*Cluster, error) {
 	if argv == nil {
 		argv = slices.Concat([]string{filepath.Join(o.Bin, "bobbin"), "dev", "--dir", o.Dir, "--listen", "127.0.0.1:0"}, o.Args)
 	}
-	c := &Cluster{Options: o, dev: exec.Command(argv[0], argv[1:]...), ended: make(chan struct{})}
+	site := Site{Bin: o.Bin, Dir: o.Dir, CacheDirs: o.CacheDirs, config: filepath.Join(o.Dir, "client.yaml"), connect: client.New}
+	c := &Cluster{Site: site, dev: exec.Command(argv[0], argv[1:]...), ended: make(chan struct{})}
 	c.dev.Env = append([]string{"PATH=" + os.Getenv("PATH") + c.mark()}, o.Env...)
 	c.dev.Stderr = &c.stderr
 	stdout, err := c.dev.StdoutPipe()
@@ -97,12 +100,6 @@ func Start(o Options) (*Cluster, error) {
 	return c, nil
 }
 
-// mark ends the PATH of all the cluster's processes: it is the one variable that even workers inherit.
-func (c *Cluster) mark() string { return ":" + filepath.Join(c.Dir, "no-programs") }
-
-// Config is the path of the administrator's client configuration.
-func (c *Cluster) Config() string { return filepath.Join(c.Dir, "client.yaml") }
-
 // Command returns a `bobbin` command that acts as the administrator.
 func (c *Cluster) Command(ctx context.Context, args ...string) *exec.Cmd {
 	command := exec.CommandContext(ctx, filepath.Join(c.Bin, "bobbin"), args...)
@@ -117,42 +114,6 @@ func (c *Cluster) Run(ctx context.Context, args ...string) (string, error) {
 		err = fmt.Errorf("bobbin %s: %w: %s", strings.Join(args, " "), err, exit.Stderr)
 	}
 	return string(stdout), err
-}
-
-// Pid returns the process of a daemon: "manager", "containerd", or "node-1" onward.
-func (c *Cluster) Pid(daemon string) (int, error) {
-	text, err := os.ReadFile(filepath.Join(c.Dir, daemon, "pid"))
-	if err != nil {
-		return 0, err
-	}
-	return strconv.Atoi(strings.TrimSpace(string(text)))
-}
-
-// Signal sends a signal to a daemon. One that dies of it is restarted by `bobbin dev`.
-func (c *Cluster) Signal(daemon string, signal syscall.Signal) error {
-	pid, err := c.Pid(daemon)
-	if err != nil {
-		return err
-	}
-	return syscall.Kill(pid, signal)
-}
-
-// Restart ends a daemon with a signal, and returns once its successor's process exists.
-func (c *Cluster) Restart(daemon string, signal syscall.Signal) error {
-	old, err := c.Pid(daemon)
-	if err != nil {
-		return err
-	}
-	if err := syscall.Kill(old, signal); err != nil {
-		return err
-	}
-	return Eventually(func() error {
-		pid, err := c.Pid(daemon)
-		if pid == old {
-			return fmt.Errorf("%s was not restarted", daemon)
-		}
-		return err
-	})
 }
 
 // Stop interrupts `bobbin dev` as Ctrl-C does, and fails unless it ends with success.
@@ -173,20 +134,4 @@ func (c *Cluster) Stop() error {
 // Close waits for the jobs to end, checks for leaks, stops the cluster, and checks again.
 func (c *Cluster) Close() error {
 	return errors.Join(c.CheckIdle(), c.Stop(), c.CheckStopped())
-}
-
-// Logs returns the end of the manager's and the agents' logs, for the report of a failure.
-func (c *Cluster) Logs() string {
-	const most = 4000
-	var all strings.Builder
-	for _, path := range append(c.glob("manager/log"), c.glob("node-*/log")...) {
-		text, _ := os.ReadFile(path) // one that is gone has nothing to tell
-		fmt.Fprintf(&all, "==> %s\n%s", path, text[max(0, len(text)-most):])
-	}
-	return all.String()
-}
-
-func (c *Cluster) glob(pattern string) []string {
-	paths, _ := filepath.Glob(filepath.Join(c.Dir, pattern)) // the patterns are valid
-	return paths
 }

@@ -20,20 +20,20 @@ import (
 )
 
 // CheckIdle waits until every job has ended and nothing of them is left, or says what is.
-func (c *Cluster) CheckIdle() error {
+func (s *Site) CheckIdle() error {
 	return Eventually(func() error {
-		found, err := c.Traces()
+		found, err := s.Traces()
 		return errors.Join(err, left("with the cluster up", found))
 	})
 }
 
 // Traces describes all that jobs have in a running cluster and on the host at this moment.
-func (c *Cluster) Traces() (found []string, err error) {
-	admin, err := config.ReadClient(c.Config())
+func (s *Site) Traces() (found []string, err error) {
+	admin, err := config.ReadClient(s.Config())
 	if err != nil {
 		return nil, err
 	}
-	manager, err := client.New(admin)
+	manager, err := s.connect(admin)
 	if err != nil {
 		return nil, err
 	}
@@ -43,16 +43,15 @@ func (c *Cluster) Traces() (found []string, err error) {
 	jobs, jobsErr := unfinishedJobs(ctx, manager)
 	capacity, capacityErr := usedCapacity(ctx, manager)
 	held, heldErr := holds(ctx, manager)
-	host, hostErr := c.onHost()
-	workers := slices.DeleteFunc(c.processes(), func(p string) bool { return !strings.HasSuffix(p, " worker") })
-	return slices.Concat(jobs, capacity, held, host, workers, c.jobFiles()), errors.Join(jobsErr, capacityErr, heldErr, hostErr)
+	host, hostErr := s.onHost()
+	return slices.Concat(jobs, capacity, held, host, s.workers(), s.jobFiles()), errors.Join(jobsErr, capacityErr, heldErr, hostErr)
 }
 
 // CheckStopped says what is left after Stop. The files of an unfinished job may be: it goes on at the next start.
-func (c *Cluster) CheckStopped() error {
-	return errors.Join(c.crashes(), Eventually(func() error {
-		found, err := c.onHost()
-		return errors.Join(err, left("after the stop", slices.Concat(found, c.processes(), c.glob("*/pid"))))
+func (s *Site) CheckStopped() error {
+	return errors.Join(s.crashes(), Eventually(func() error {
+		found, err := s.onHost()
+		return errors.Join(err, left("after the stop", slices.Concat(found, s.processes(), s.glob("*/pid"))))
 	}))
 }
 
@@ -118,38 +117,64 @@ func holds(ctx context.Context, manager *client.Client) (found []string, err err
 var socketSetting = regexp.MustCompile(`(?m)^address = "(.*)"$`)
 
 // onHost finds containers with their shims, mounts, cgroups and directories, and staging directories.
-func (c *Cluster) onHost() ([]string, error) {
-	settings, err := os.ReadFile(filepath.Join(c.Dir, "containerd", "config.toml"))
-	socket := socketSetting.FindSubmatch(settings)
-	if socket == nil {
-		return nil, errors.Join(errors.New("containerd's configuration names no socket"), err)
-	}
+func (s *Site) onHost() ([]string, error) {
 	var cgroups []string
-	for _, node := range c.glob("node-*") {
+	for _, node := range s.glob("node-*") {
 		cgroups = append(cgroups, containerd.Config{Dir: nodemanager.ContainersDir(node)}.Cgroup())
 	}
-	found, err := leaks.Find(c.Dir, string(socket[1]), cgroups...)
-	return slices.Concat(found, c.glob(nodemanager.ContainersDir("node-*")+"/[^.]*"), c.inCaches("staging/*")), err
+	found := slices.Concat(s.glob(nodemanager.ContainersDir("node-*")+"/[^.]*"), s.inCaches("staging/*"))
+	for _, dir := range s.glob("containerd*") {
+		settings, err := os.ReadFile(filepath.Join(dir, "config.toml"))
+		socket := socketSetting.FindSubmatch(settings)
+		if socket == nil {
+			return nil, errors.Join(errors.New("containerd's configuration names no socket"), err)
+		}
+		more, err := leaks.Find(s.Dir, string(socket[1]), cgroups...)
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, more...)
+	}
+	for _, disk := range s.Disks {
+		found = slices.DeleteFunc(found, func(f string) bool { return strings.HasPrefix(f, "mount "+disk+" (") })
+	}
+	slices.Sort(found)
+	return slices.Compact(found), nil
 }
 
-func (c *Cluster) jobFiles() []string {
-	return slices.Concat(c.glob("node-*/outputs/*"), c.inCaches("usercache/*/appcache/*"), c.inCaches("trash/*"))
+func (s *Site) jobFiles() []string {
+	return slices.Concat(s.glob("node-*/outputs/*"), s.inCaches("usercache/*/appcache/*"), s.inCaches("trash/*"))
 }
 
 // inCaches looks in each node's default cache directory, and in CacheDirs.
-func (c *Cluster) inCaches(pattern string) (found []string) {
-	for _, dir := range append(c.glob("node-*/cache"), c.CacheDirs...) {
+func (s *Site) inCaches(pattern string) (found []string) {
+	for _, dir := range append(s.glob("node-*/cache"), s.CacheDirs...) {
 		paths, _ := filepath.Glob(filepath.Join(dir, pattern)) // the patterns are valid
 		found = append(found, paths...)
 	}
 	return found
 }
 
-func (c *Cluster) processes() (found []string) {
+// Workers returns the pids of the agents' worker processes.
+func (s *Site) Workers() (pids []int) {
+	for _, process := range s.workers() {
+		var pid int
+		if _, err := fmt.Sscanf(process, "process %d:", &pid); err == nil {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func (s *Site) workers() []string {
+	return slices.DeleteFunc(s.processes(), func(p string) bool { return !strings.HasSuffix(p, " worker") })
+}
+
+func (s *Site) processes() (found []string) {
 	dirs, _ := filepath.Glob("/proc/[0-9]*") // the pattern is valid
 	for _, dir := range dirs {
 		// A process that has ended reads as empty.
-		if environment, _ := os.ReadFile(dir + "/environ"); strings.Contains(string(environment), c.mark()+"\x00") {
+		if environment, _ := os.ReadFile(dir + "/environ"); strings.Contains(string(environment), s.mark()+"\x00") {
 			args, _ := os.ReadFile(dir + "/cmdline")
 			found = append(found, "process "+filepath.Base(dir)+": "+strings.TrimSpace(strings.ReplaceAll(string(args), "\x00", " ")))
 		}
@@ -157,12 +182,12 @@ func (c *Cluster) processes() (found []string) {
 	return found
 }
 
-var crash = regexp.MustCompile(`(?m)^(panic|fatal error): .*`)
+var crash = regexp.MustCompile(`(?m)^(panic: |fatal error: |WARNING: DATA RACE).*`)
 
-// crashes finds what a restart by `bobbin dev` would otherwise hide.
-func (c *Cluster) crashes() error {
+// crashes finds what a restart would otherwise hide.
+func (s *Site) crashes() error {
 	var all []error
-	for _, path := range c.glob("*/log") {
+	for _, path := range s.glob("*/log") {
 		text, err := os.ReadFile(path)
 		if at := crash.FindIndex(text); at != nil {
 			err = fmt.Errorf("a crash in %s:\n%.3000s", path, text[at[0]:])

@@ -21,6 +21,7 @@ import (
 	"github.com/bobbin-run/bobbin/container/containerd"
 	"github.com/bobbin-run/bobbin/internal/config"
 	"github.com/bobbin-run/bobbin/internal/privatecontainerd"
+	"github.com/bobbin-run/bobbin/internal/supervisor"
 	"github.com/bobbin-run/bobbin/nodemanager"
 	"github.com/bobbin-run/bobbin/rm/server"
 )
@@ -46,8 +47,8 @@ type cluster struct {
 	self       string
 	containerd *privatecontainerd.Daemon
 	// runtime is containerd, and daemons are the manager and the agents.
-	runtime *child
-	daemons []*child
+	runtime *supervisor.Child
+	daemons []*supervisor.Child
 	sockets []*os.File
 	ready   atomic.Bool
 	abort   context.CancelCauseFunc
@@ -67,7 +68,7 @@ func Run(ctx context.Context, settings Config) (err error) {
 	starting, abort := context.WithCancelCause(limited)
 	defer abort(nil)
 	c.abort = abort
-	c.runtime = supervise(filepath.Join(c.Dir, "containerd"), c.containerd.Command, c.died)
+	c.runtime = supervisor.Start(filepath.Join(c.Dir, "containerd"), c.containerd.Command, c.died)
 	defer func() { err = errors.Join(err, c.shutDown()) }()
 
 	admin, err := c.start(starting)
@@ -101,7 +102,7 @@ func (c *cluster) startDaemon(name string, listener *net.TCPListener, env []stri
 	}
 	dir := filepath.Join(c.Dir, name)
 	c.sockets = append(c.sockets, socket)
-	c.daemons = append(c.daemons, supervise(dir, func() *exec.Cmd {
+	c.daemons = append(c.daemons, supervisor.Start(dir, func() *exec.Cmd {
 		command := exec.Command(c.self, slices.Concat(args, []string{"--dir=" + dir, "--listen=fd://3"})...)
 		command.Env, command.ExtraFiles = append(os.Environ(), env...), []*os.File{socket}
 		return command
@@ -209,10 +210,10 @@ func (c *cluster) announce(admin client.Config) (forget func(), err error) {
 // shutDown removes the containers while containerd still runs, and no agent is left to start more.
 func (c *cluster) shutDown() (err error) {
 	c.Listener.Close()
-	c.runtime.thaw()
+	c.runtime.Thaw()
 	// The manager goes last, so that no agent logs its loss.
-	stop(c.daemons[min(1, len(c.daemons)):]...)
-	stop(c.daemons...)
+	supervisor.Stop(c.daemons[min(1, len(c.daemons)):]...)
+	supervisor.Stop(c.daemons...)
 	for _, socket := range c.sockets {
 		socket.Close()
 	}
@@ -227,6 +228,6 @@ func (c *cluster) shutDown() (err error) {
 			break
 		}
 	}
-	stop(c.runtime)
+	supervisor.Stop(c.runtime)
 	return errors.Join(err, c.containerd.Cleanup())
 }

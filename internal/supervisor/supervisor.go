@@ -1,4 +1,6 @@
-package devcluster
+// Package supervisor keeps daemons running as child processes. Each has a directory with its log and,
+// while it is supervised, its pid. They get SIGTERM if their parent dies.
+package supervisor
 
 import (
 	"cmp"
@@ -23,8 +25,8 @@ const (
 	stopPatience = 10 * time.Second
 )
 
-// child is a daemon that is restarted until it is stopped.
-type child struct {
+// Child is a daemon that is restarted until it is stopped.
+type Child struct {
 	dir    string
 	cancel context.CancelFunc
 	done   chan struct{}
@@ -32,10 +34,10 @@ type child struct {
 	process atomic.Pointer[os.Process]
 }
 
-// supervise calls died each time that the daemon ends by itself.
-func supervise(dir string, command func() *exec.Cmd, died func(error)) *child {
+// Start calls died each time that the daemon ends by itself.
+func Start(dir string, command func() *exec.Cmd, died func(error)) *Child {
 	ctx, cancel := context.WithCancel(context.Background())
-	c := &child{dir: dir, cancel: cancel, done: make(chan struct{})}
+	c := &Child{dir: dir, cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(c.done)
 		defer os.Remove(filepath.Join(dir, "pid"))
@@ -58,9 +60,9 @@ func supervise(dir string, command func() *exec.Cmd, died func(error)) *child {
 	return c
 }
 
-func (c *child) logPath() string { return filepath.Join(c.dir, "log") }
+func (c *Child) logPath() string { return filepath.Join(c.dir, "log") }
 
-func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
+func (c *Child) runOnce(ctx context.Context, command *exec.Cmd) error {
 	if err := os.MkdirAll(c.dir, 0o700); err != nil {
 		return err
 	}
@@ -80,10 +82,11 @@ func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
 	defer close(exited)
 	defer context.AfterFunc(ctx, func() {
 		_ = command.Process.Signal(syscall.SIGTERM) // fails only for a process that has ended
-		c.thaw()
+		c.Thaw()
 		select {
 		case <-exited:
 		case <-time.After(stopPatience):
+			fmt.Fprintf(os.Stderr, "%s did not stop in %s, and is killed\n", filepath.Base(c.dir), stopPatience)
 			_ = command.Process.Kill()
 		}
 	})()
@@ -91,14 +94,17 @@ func (c *child) runOnce(ctx context.Context, command *exec.Cmd) error {
 	return cmp.Or(command.Wait(), pidErr, errors.New("exit status 0"))
 }
 
-// thaw lets a daemon that was sent SIGSTOP take part in the shutdown.
-func (c *child) thaw() {
+// Process returns the latest process, which may have ended. It is nil until the first has started.
+func (c *Child) Process() *os.Process { return c.process.Load() }
+
+// Thaw lets a daemon that was sent SIGSTOP take part in the shutdown.
+func (c *Child) Thaw() {
 	if process := c.process.Load(); process != nil {
 		_ = process.Signal(syscall.SIGCONT) // fails only for a process that has ended
 	}
 }
 
-func (c *child) lastWords() string {
+func (c *Child) lastWords() string {
 	const most = 400
 	file, err := os.Open(c.logPath())
 	if err != nil {
@@ -112,7 +118,8 @@ func (c *child) lastWords() string {
 	return fmt.Sprintf("%s (more in %s)", lines[len(lines)-1], c.logPath())
 }
 
-func stop(children ...*child) {
+// Stop returns when the children have ended.
+func Stop(children ...*Child) {
 	for _, c := range children {
 		c.cancel()
 	}
