@@ -179,6 +179,18 @@ func TestRemoveInEveryState(t *testing.T) {
 	n.wantNoLeaks()
 }
 
+func TestHalfRemovedContainerIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	id := n.start(n.shell("echo result > out/0"))
+	equal(t, "failure", n.wait(id), nil)
+	must(t, n.dismantle(t.Context(), id))
+	n.restartAgent()
+	wantFailure(t, n.wait(id), v1.Failure_NODE_LOST, 0, "")
+	must(t, n.Remove(t.Context(), id))
+	n.wantNoLeaks()
+}
+
 func TestAgentRestart(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)

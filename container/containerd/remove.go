@@ -67,7 +67,20 @@ func (r *Runtime) Remove(ctx context.Context, id string) error {
 	if err := checkID(id); err != nil {
 		return err
 	}
+	if err := r.dismantle(ctx, id); err != nil {
+		return err
+	}
+	defer r.changes.announce(r.path(id, executor.StatusFile))
+	return os.RemoveAll(r.path(id))
+}
+
+// dismantle leaves only plain files in the container's directory.
+func (r *Runtime) dismantle(ctx context.Context, id string) error {
 	r.unstarted.Delete(id)
+	// The record goes first. After a crash from here on, Wait must not report a success whose files are gone.
+	if err := os.RemoveAll(r.path(id, recordFile)); err != nil {
+		return err
+	}
 	if err := r.deleteContainer(ctx, id); err != nil {
 		return fmt.Errorf("remove container %s: %w", id, err)
 	}
@@ -81,11 +94,7 @@ func (r *Runtime) Remove(ctx context.Context, id string) error {
 			return fmt.Errorf("free the address of container %s: %w", id, err)
 		}
 	}
-	if err := errors.Join(scratch.Unmount(r.path(id, secretsDir)), r.removeScratch(ctx, id)); err != nil {
-		return err
-	}
-	defer r.changes.announce(r.path(id, executor.StatusFile))
-	return os.RemoveAll(r.path(id))
+	return errors.Join(scratch.Unmount(r.path(id, secretsDir)), r.removeScratch(ctx, id))
 }
 
 // deleteContainer removes all but the directory.
