@@ -75,7 +75,7 @@ func startCluster(ts *testscript.TestScript, o harness.Options) {
 }
 
 func touchInTasks(ts *testscript.TestScript, name string) {
-	dirs, err := filepath.Glob(filepath.Join(worldOf(ts).cluster.Dir, "node-*/containers/*/task"))
+	dirs, err := filepath.Glob(filepath.Join(worldOf(ts).cluster.Dir, "node-*/containers/*/fs/task"))
 	ts.Check(err)
 	if len(dirs) == 0 {
 		ts.Fatalf("no container is running")

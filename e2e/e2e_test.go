@@ -63,6 +63,7 @@ type world struct {
 	origin  *origin
 	buckets *s3mem.Backend
 	spawned map[string]*process
+	hosts   map[string]machine
 	// cleanups run in reverse, after the cluster has stopped.
 	cleanups []func()
 }
