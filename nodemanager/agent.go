@@ -5,6 +5,7 @@
 package nodemanager
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +15,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bobbin-run/bobbin/api/client"
@@ -24,7 +24,6 @@ import (
 	"github.com/bobbin-run/bobbin/internal/store"
 	"github.com/bobbin-run/bobbin/localizer"
 	"github.com/bobbin-run/bobbin/localizer/fetch"
-	"github.com/bobbin-run/bobbin/nodemanager/app"
 	"github.com/bobbin-run/bobbin/nodemanager/link"
 	"github.com/bobbin-run/bobbin/nodemanager/outputs"
 	"github.com/bobbin-run/bobbin/nodemanager/route"
@@ -66,18 +65,6 @@ type effects struct {
 	post func(route.Event)
 }
 
-// persist repeats what must be done in the end, such as a cleanup while containerd restarts.
-func persist(ctx context.Context, what string, try func() error) error {
-	_, err := backoff.Retry(ctx, func() (struct{}, error) { return struct{}{}, try() },
-		backoff.WithBackOff(link.Backoff()), backoff.WithMaxElapsedTime(0),
-		backoff.WithNotify(func(err error, pause time.Duration) {
-			if pause > time.Second {
-				slog.Warn("cannot "+what+"; trying on", "cause", err)
-			}
-		}))
-	return err
-}
-
 type agent struct {
 	effects
 	core       *route.Core
@@ -92,25 +79,30 @@ type agent struct {
 
 // Run runs an agent until ctx ends or its state cannot be saved.
 func Run(ctx context.Context, config Config) error {
-	records, err := store.Open(filepath.Join(config.Dir, "state.db"))
+	records, err := openRecords(config.Dir)
 	if err != nil {
 		return err
 	}
 	defer records.Close()
-	manager := config.Membership.Manager
-	runtime, err := containerd.Connect(ctx, config.Runtime)
-	if err != nil {
-		return err
+	runtime, err := awaitContainerd(ctx, config.Runtime)
+	if err == nil {
+		defer runtime.Close()
+		err = run(ctx, config, records, runtime)
 	}
-	defer runtime.Close()
+	if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) {
+		return nil
+	}
+	return err
+}
+
+func run(ctx context.Context, config Config, records *store.Store, runtime *containerd.Runtime) error {
+	manager := config.Membership.Manager
 	self, err := identify(config, runtime)
 	if err != nil {
 		return err
 	}
-	if err := config.Membership.Establish(ctx, config.Name, self.hello.Instance); ctx.Err() != nil {
-		return nil
-	} else if err != nil {
-		return err
+	if err := config.Membership.Establish(ctx, config.Name, self.hello.Instance); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
 	}
 
 	// Effects outlive ctx for as long as it takes to save what is only in memory.
@@ -120,13 +112,13 @@ func Run(ctx context.Context, config Config) error {
 	defer stopEffects()
 	a.dispatcher = statemachine.NewDispatcher(statemachine.Loop[route.Event, route.Output]{
 		Step: func(now time.Time, e route.Event) []route.Output { return a.core.Step(now, e) },
-		Tick: route.Tick{}, Interval: tickInterval, Commit: records.Commit, Perform: a.perform,
+		Tick: route.Tick{}, Interval: tickInterval, Commit: records.CommitWhenRoom(ctx), Perform: a.perform,
 	})
 	a.post = a.dispatcher.Post
 	if err := a.wire(config, manager, runtime); err != nil {
 		return err
 	}
-	if err := a.recover(config, self, records, runtime); err != nil {
+	if err := a.recover(ctx, config, self, records, runtime); err != nil {
 		return err
 	}
 	a.answerer = &answerer{a.effects, manager.Agent, a.view(), runtime, a.disks}
@@ -165,50 +157,6 @@ func (a *agent) wire(config Config, manager *client.Client, runtime *containerd.
 	a.fetcher = &fetcher{a.effects, workers, a.disks, images{runtime, registries}, map[int]*runner{}}
 	a.checks = &checks{effects: a.effects, dir: config.Dir, runtime: runtime, script: config.Health}
 	a.launcher = newLauncher(a.effects, config, runtime, workers, committer{runtime, manager, kept, config.TaskDisk}, a.checks.checkHost)
-	return nil
-}
-
-// recover builds the core from the cache and the records, and removes what no record claims.
-func (a *agent) recover(config Config, self identity, records *store.Store, runtime *containerd.Runtime) error {
-	entries, err := a.disks.open()
-	if err != nil {
-		return err
-	}
-	applications, applicationsErr := store.All[v1.ApplicationRecord](records, app.RecordPrefix)
-	containers, containersErr := store.All[v1.ContainerRecord](records, container.RecordPrefix)
-	if err := errors.Join(applicationsErr, containersErr); err != nil {
-		return err
-	}
-	a.core = route.New(self.hello, localizer.New(config.Localizer, entries), self.devices)
-	a.post(route.Recover{Applications: applications, Containers: containers})
-	a.disks.measureAll()
-
-	claimed := map[string]bool{}
-	for _, entry := range entries {
-		claimed[entry.ID] = true
-	}
-	for _, record := range containers {
-		claimed[record.Assignment.Attempt] = true
-		for _, entry := range record.Entries {
-			claimed[entry] = true
-		}
-	}
-	return errors.Join(
-		a.removeUnclaimed(claimed, runtime.List, runtime.Remove),
-		a.removeUnclaimed(claimed, runtime.ListImages, runtime.RemoveImage),
-	)
-}
-
-func (a *agent) removeUnclaimed(claimed map[string]bool, list func(context.Context) ([]string, error), remove func(context.Context, string) error) error {
-	names, err := list(a.ctx)
-	if err != nil {
-		return fmt.Errorf("ask containerd what is left: %w", err)
-	}
-	for _, name := range names {
-		if !claimed[name] {
-			a.work.Go(func() { _ = persist(a.ctx, "remove "+name, func() error { return remove(a.ctx, name) }) })
-		}
-	}
 	return nil
 }
 

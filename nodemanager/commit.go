@@ -20,6 +20,7 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container"
 	"github.com/bobbin-run/bobbin/container/containerd"
+	"github.com/bobbin-run/bobbin/nodemanager/link"
 	"github.com/bobbin-run/bobbin/nodemanager/outputs"
 )
 
@@ -132,7 +133,7 @@ func (r *result) attach(ctx context.Context, produce func(io.Writer) error) (blo
 
 // upload waits for a manager that is away.
 func (r *result) upload(ctx context.Context, produce func(io.Writer) error) (blob *v1.Blob, err error) {
-	err = persist(ctx, "upload a result of "+r.report.Attempt, func() error {
+	err = link.Persist(ctx, "upload a result of "+r.report.Attempt, func() error {
 		var produceErr, sendErr error
 		blob, err = r.manager.WriteBlob(ctx, r.job, func(w io.Writer) error {
 			produceErr = produce(writerFunc(func(p []byte) (n int, err error) {

@@ -11,6 +11,7 @@ import (
 	"github.com/bobbin-run/bobbin/localizer"
 	"github.com/bobbin-run/bobbin/localizer/cache"
 	"github.com/bobbin-run/bobbin/nodemanager/app"
+	"github.com/bobbin-run/bobbin/nodemanager/link"
 	"github.com/bobbin-run/bobbin/nodemanager/outputs"
 	"github.com/bobbin-run/bobbin/statemachine"
 )
@@ -147,7 +148,7 @@ func (d *disks) remove(entry localizer.Entry) {
 	d.work.Go(func() {
 		logFault("empty the trash", free())
 		if entry.IsImage() {
-			_ = persist(d.ctx, "remove an image", func() error { return d.runtime.RemoveImage(d.ctx, entry.ID) })
+			_ = link.Persist(d.ctx, "remove an image", func() error { return d.runtime.RemoveImage(d.ctx, entry.ID) })
 		}
 		d.measure(entry.Dir)
 		d.post(localizer.Removed{Dir: entry.Dir, Bytes: entry.DiskBytes})

@@ -20,6 +20,7 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container"
 	"github.com/bobbin-run/bobbin/container/containerd"
+	"github.com/bobbin-run/bobbin/nodemanager/link"
 )
 
 const (
@@ -41,6 +42,8 @@ type launcher struct {
 	creating  *semaphore.Weighted
 	// lives is touched only by perform.
 	lives map[string]life
+	// unrecorded are the containers that were found at the start without their records.
+	unrecorded map[string]bool
 }
 
 // life ends when its container is killed.
@@ -51,7 +54,7 @@ type life struct {
 
 func newLauncher(e effects, config Config, r *containerd.Runtime, w workers, c committer, checkHost func()) *launcher {
 	creating := semaphore.NewWeighted(int64(createsPerCPU * runtime.NumCPU()))
-	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), checkHost, creating, map[string]life{}}
+	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), checkHost, creating, map[string]life{}, map[string]bool{}}
 }
 
 func (l *launcher) perform(output container.Output) {
@@ -64,6 +67,9 @@ func (l *launcher) perform(output container.Output) {
 		l.lives[o.ID].kill()
 	case container.Commit:
 		alive := l.lives[o.Assignment.Attempt].ctx
+		if l.unrecorded[o.Assignment.Attempt] {
+			o.Failure = failure.New(v1.Failure_NODE_LOST, "its node lost the record of it")
+		}
 		l.work.Go(func() {
 			result := l.committer.commit(l.ctx, alive, o)
 			if reason := result.Failure.GetReason(); reason == v1.Failure_NODE_FAULT || reason == v1.Failure_NO_ROOM {
@@ -73,8 +79,9 @@ func (l *launcher) perform(output container.Output) {
 		})
 	case container.Clean:
 		delete(l.lives, o.ID)
+		delete(l.unrecorded, o.ID)
 		l.work.Go(func() {
-			_ = persist(l.ctx, "remove "+o.ID, func() error { return l.runtime.Remove(l.ctx, o.ID) }) // ends only with the agent
+			_ = link.Persist(l.ctx, "remove "+o.ID, func() error { return l.runtime.Remove(l.ctx, o.ID) }) // ends only with the agent
 			l.tell(container.Cleaned{ID: o.ID})
 		})
 	}
@@ -163,7 +170,7 @@ func (l *launcher) watch(alive context.Context, a *v1.Assignment) *v1.Failure {
 	running, exited := context.WithCancel(l.ctx)
 	defer exited()
 	defer context.AfterFunc(alive, func() {
-		_ = persist(running, "kill "+a.Attempt, func() error { return l.runtime.Kill(running, a.Attempt, l.grace) }) // ends with the exit
+		_ = link.Persist(running, "kill "+a.Attempt, func() error { return l.runtime.Kill(running, a.Attempt, l.grace) }) // ends with the exit
 	})()
 	l.work.Go(func() { l.reportProgress(running, a) })
 	exit, err := l.runtime.Wait(running, a.Attempt)

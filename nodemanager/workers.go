@@ -16,6 +16,7 @@ import (
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
 	"github.com/bobbin-run/bobbin/localizer/fetch"
 	"github.com/bobbin-run/bobbin/localizer/worker"
+	"github.com/bobbin-run/bobbin/nodemanager/link"
 )
 
 // workers starts worker processes, and gives them a job's rights and none of the agent's.
@@ -43,7 +44,7 @@ func (w workers) credential(ctx context.Context, job, name, rawSource string) (c
 		return nil, nil
 	}
 	request := &v1.GetCredentialRequest{Job: job, Name: name, Source: rawSource}
-	err = persist(ctx, "get the credential "+name, func() error {
+	err = link.Persist(ctx, "get the credential "+name, func() error {
 		response, err := w.agentAPI.GetCredential(ctx, request)
 		if refusal, ok := errors.AsType[*connect.Error](err); ok && client.Refused(err) {
 			return backoff.Permanent(failure.Errorf(v1.Failure_BAD_SOURCE, "%s", refusal.Message()))

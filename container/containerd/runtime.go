@@ -184,6 +184,9 @@ func dial(config Config) (*client.Client, error) {
 // Close ends the connection. Containers keep running.
 func (r *Runtime) Close() error { return errors.Join(r.changes.close(), r.client.Close()) }
 
+// ErrAway is what Check and Connect wrap while containerd is not serving.
+var ErrAway = errors.New("containerd does not answer")
+
 // Check returns an error unless containerd is serving.
 func (r *Runtime) Check(ctx context.Context) error {
 	if _, err := r.client.Version(ctx); err != nil {
@@ -191,7 +194,7 @@ func (r *Runtime) Check(ctx context.Context) error {
 		if _, cause, ok := strings.Cut(why, "connect: "); ok {
 			why, _, _ = strings.Cut(cause, `"`)
 		}
-		return fmt.Errorf("containerd does not answer at %s (%s): check that it is running", r.config.Address, why)
+		return fmt.Errorf("%w at %s (%s): check that it is running", ErrAway, r.config.Address, why)
 	}
 	return nil
 }

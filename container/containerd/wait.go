@@ -39,7 +39,10 @@ func (r *Runtime) Wait(ctx context.Context, id string) (Exit, error) {
 	}
 	changed, stop := r.changes.watch(r.path(id, executor.StatusFile))
 	defer stop()
-	if status, ok := r.status(id); ok {
+	if status, ok := r.status(id); ok && err != nil {
+		// A reboot may have taken the record, and with it the only sign of that reboot.
+		return Exit{failure.New(v1.Failure_NODE_LOST, "the record of the task's container cannot be read: %v", err)}, nil
+	} else if ok {
 		return Exit{r.describe(id, status, rec)}, nil
 	}
 

@@ -2,17 +2,25 @@
 package atomicfile
 
 import (
+	"bytes"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/google/renameio/v2"
 )
 
-// Write replaces a file, and returns once that is durable.
+// Write replaces a file, and returns once that is durable. One that would not change needs no room on the disk.
 func Write(path string, data []byte, mode os.FileMode) error {
 	dir := filepath.Dir(path)
+	if info, err := os.Lstat(path); err == nil && info.Mode() == mode {
+		if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
+			return SyncDir(dir)
+		}
+	}
 	if err := renameio.WriteFile(path, data, mode, renameio.WithTempDir(dir), renameio.WithStaticPermissions(mode)); err != nil {
 		return err
 	}
@@ -38,4 +46,14 @@ func SyncDir(path string) error {
 		return err
 	}
 	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// SetAside moves a damaged file out of the way, and keeps it for inspection.
+func SetAside(path string, damage error) error {
+	kept := path + ".damaged-" + time.Now().UTC().Format("20060102T150405.000")
+	if err := os.Rename(path, kept); err != nil {
+		return err
+	}
+	slog.Error("damaged state was set aside", "kept", kept, "cause", damage)
+	return SyncDir(filepath.Dir(path))
 }

@@ -125,6 +125,7 @@ func summary(job *v1.Job) *table {
 	t.field("User", fmt.Sprintf("%s, in pool %s, at %s priority", job.GetUser(), job.GetPool(), lower(job.GetPriority())))
 	t.field("Submitted", clockTime(job.GetSubmitted()))
 	t.field("Time", elapsed(job.GetStarted(), job.GetFinished()))
+	t.field("Expires", clockTime(job.GetExpires()))
 	t.field("Tasks", breakdown(c.GetTasks(), tally{c.GetSucceeded(), "succeeded"}, tally{c.GetPassedOnRetry(), "of them on a retry"},
 		tally{c.GetFailed(), "failed"}, tally{c.GetRunning(), "running"}, tally{c.GetPending(), "pending"}, tally{c.GetReleased(), "released"}))
 	t.field("Attempts", breakdown(c.GetAttempts(), tally{c.GetFailedAttempts(), "failed"}, tally{c.GetKilledAttempts(), "killed"}))

@@ -2,7 +2,7 @@ package daemon
 
 import (
 	"cmp"
-	"fmt"
+	"context"
 	"net"
 	"os"
 	"path/filepath"
@@ -53,7 +53,9 @@ func agentCommand() *cobra.Command {
 			if err := cmp.Or(f.readJoin(), f.readLabels(), f.readSizes(), f.readPaths()); err != nil {
 				return err
 			}
-			if err := f.readNetwork(listener); err != nil {
+			if err := f.readNetwork(command.Context(), listener); command.Context().Err() != nil {
+				return nil
+			} else if err != nil {
 				return err
 			}
 			return nodemanager.Run(command.Context(), f.Config)
@@ -174,7 +176,7 @@ func (f *agentFlags) readPaths() (err error) {
 	return err
 }
 
-func (f *agentFlags) readNetwork(listener net.Listener) (err error) {
+func (f *agentFlags) readNetwork(ctx context.Context, listener net.Listener) (err error) {
 	proxies := httpproxy.FromEnvironment()
 	f.Policy.Proxy = cmp.Or(f.Policy.Proxy, proxies.HTTPSProxy, proxies.HTTPProxy)
 	f.Policy.NoProxy = cmp.Or(f.Policy.NoProxy, proxies.NoProxy)
@@ -184,14 +186,17 @@ func (f *agentFlags) readNetwork(listener net.Listener) (err error) {
 		}
 	}
 	f.Listener = listener
-	f.Address, err = f.address(listener, func() (string, error) {
-		// Connecting a UDP socket sends nothing, and picks the address that faces the manager.
-		route, err := net.Dial("udp", f.Membership.Where().Address)
-		if err != nil {
-			return "", fmt.Errorf("there is no route to the manager: %w", err)
-		}
-		defer route.Close()
-		return route.LocalAddr().(*net.UDPAddr).IP.String(), nil
+	f.Address, err = f.address(listener, func() (host string, err error) {
+		err = link.Persist(ctx, "find a route to the manager", func() error {
+			// Connecting a UDP socket sends nothing, and picks the address that faces the manager.
+			route, err := net.Dial("udp", f.Membership.Where().Address)
+			if err != nil {
+				return err
+			}
+			host = route.LocalAddr().(*net.UDPAddr).IP.String()
+			return route.Close()
+		})
+		return host, err
 	})
 	return err
 }

@@ -107,8 +107,7 @@ func makeDir(path string, mode os.FileMode) (string, error) {
 	return filepath.EvalSymlinks(path)
 }
 
-// claim locks a directory, and writes its pid file.
-func claim(path string) (release func(), err error) {
+func lockDir(path string) (*os.File, error) {
 	dir, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -116,11 +115,24 @@ func claim(path string) (release func(), err error) {
 	if err := syscall.Flock(int(dir.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
 		return nil, errors.Join(fmt.Errorf("another process is using %s: stop it, or choose another --dir", path), dir.Close())
 	}
+	return dir, nil
+}
+
+// claim locks a directory, and writes its pid file.
+func claim(path string) (release func(), err error) {
+	dir, err := lockDir(path)
+	if err != nil {
+		return nil, err
+	}
 	pidFile := filepath.Join(path, "pid")
+	// A daemon can start on a full disk.
+	if err := os.WriteFile(pidFile, fmt.Appendln(nil, os.Getpid()), 0o644); err != nil {
+		slog.Warn("cannot write the pid file", "cause", err)
+	}
 	return func() {
 		os.Remove(pidFile)
 		dir.Close()
-	}, os.WriteFile(pidFile, fmt.Appendln(nil, os.Getpid()), 0o644)
+	}, nil
 }
 
 func listen(address string) (net.Listener, error) {

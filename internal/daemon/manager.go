@@ -14,6 +14,8 @@ import (
 	"github.com/bobbin-run/bobbin/rm/server"
 )
 
+const managerDir = "/var/lib/bobbin/manager"
+
 func managerCommand() *cobra.Command {
 	var (
 		shared   common
@@ -39,8 +41,8 @@ func managerCommand() *cobra.Command {
 			if settings.Policy.NodeLostAfter < 2*time.Second || settings.Policy.MaxQueued < 1 || settings.FirstUID < 2 {
 				return usagef("--node-lost-after must be at least 2s, --max-queued-jobs at least 1, and --first-uid at least 2")
 			}
-			if settings.UploadQuota = int64(quota); !(settings.UserRate > 0) || settings.IdentityLifetime < time.Second {
-				return usagef("--user-rate must be positive, and --identity-lifetime at least 1s")
+			if settings.UploadQuota = int64(quota); !(settings.UserRate > 0) || min(settings.IdentityLifetime, settings.Retention) < time.Second {
+				return usagef("--user-rate must be positive, and --identity-lifetime and --retention at least 1s")
 			}
 			if settings.Address, err = shared.address(listener, os.Hostname); err != nil {
 				return err
@@ -49,11 +51,13 @@ func managerCommand() *cobra.Command {
 			return server.Run(command.Context(), settings)
 		},
 	}
-	shared.declare(command, "/var/lib/bobbin/manager", ":7340")
+	shared.declare(command, managerDir, ":7340")
+	command.AddCommand(backupCommand(), restoreCommand())
 	flags := command.Flags()
 	flags.StringArrayVar(&pools, "pool", nil, "a `pool`, as NAME[,weight=W][,min_cpus=N][,mode=fifo|fair]; a user's own has their name")
 	flags.IntVar(&settings.Policy.MaxQueued, "max-queued-jobs", 10_000, "refuse new jobs while this `many` wait to start")
 	flags.DurationVar(&settings.Policy.NodeLostAfter, "node-lost-after", time.Minute, "rerun a silent node's work elsewhere after this `time`")
+	flags.DurationVar(&settings.Retention, "retention", server.DefaultRetention, "delete a job, its logs and its outputs this `time` after its end")
 	flags.Uint32Var(&settings.FirstUID, "first-uid", firstUID, "the first `uid` of the range that users' tasks run as")
 	flags.DurationVar(&settings.IdentityLifetime, "identity-lifetime", 30*24*time.Hour, "a node that is away for this `time` must join again")
 	flags.Float64Var(&settings.UserRate, "user-rate", 500, "how `many` calls a second one user may make")

@@ -9,6 +9,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -22,6 +23,9 @@ const (
 	clockSkew = 24 * time.Hour
 )
 
+// ErrDamaged is wrapped by the error for a file that holds no certificate with its key.
+var ErrDamaged = errors.New("is damaged")
+
 // SelfSigned loads the certificate and key in a PEM file, which it makes the first time.
 func SelfSigned(path, name string) (tls.Certificate, error) {
 	text, err := atomicfile.ReadOrCreate(path, func() ([]byte, error) {
@@ -34,7 +38,7 @@ func SelfSigned(path, name string) (tls.Certificate, error) {
 	}
 	certificate, err := tls.X509KeyPair(text, text)
 	if err != nil {
-		return certificate, fmt.Errorf("%s: %w", path, err)
+		return certificate, fmt.Errorf("%s %w: %w", path, ErrDamaged, err)
 	}
 	return certificate, nil
 }

@@ -5,8 +5,10 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -19,6 +21,8 @@ import (
 // Format is the version of the keys and records in a store.
 const Format = 1
 
+const lockPatience = 2 * time.Second
+
 var (
 	bucket    = []byte("records")
 	formatKey = []byte("format")
@@ -26,18 +30,25 @@ var (
 
 // Store is an open file of records.
 type Store struct {
-	db *bbolt.DB
+	db   *bbolt.DB
+	path string
+	// reserved is set while space is set aside, and stalled while a commit waits for room.
+	reserved, stalled atomic.Bool
 }
 
 // Open opens or creates a store, which only one process may have open.
 func Open(path string) (*Store, error) {
-	db, err := bbolt.Open(path, 0o600, &bbolt.Options{
-		Timeout:        2 * time.Second,
-		NoFreelistSync: true,
-		FreelistType:   bbolt.FreelistMapType,
-		// Address space only. Growing the map would make a commit wait for every open reader.
-		InitialMmapSize: 1 << 30,
-	})
+	s := &Store{path: path}
+	err := check(path)
+	if err == nil {
+		s.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
+			Timeout:        lockPatience,
+			NoFreelistSync: true,
+			FreelistType:   bbolt.FreelistMapType,
+			// Address space only. Growing the map would make a commit wait for every open reader.
+			InitialMmapSize: 1 << 30,
+		})
+	}
 	if errors.Is(err, bbolterrors.ErrTimeout) {
 		return nil, fmt.Errorf("%s is in use by another process: stop it, or choose another --dir", path)
 	}
@@ -45,26 +56,47 @@ func Open(path string) (*Store, error) {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
 	// With a large map, bbolt would otherwise grow even an empty file by 16 MiB.
-	db.AllocSize = 1 << 20
-	if err := db.Update(checkFormat); err != nil {
-		return nil, errors.Join(fmt.Errorf("open %s: %w", path, err), db.Close())
+	s.db.AllocSize = 1 << 20
+	if err := s.checkFormat(); err != nil {
+		return nil, errors.Join(fmt.Errorf("open %s: %w", path, err), s.db.Close())
 	}
-	return &Store{db}, nil
+	s.reserve()
+	return s, nil
 }
 
-func checkFormat(tx *bbolt.Tx) error {
-	b, err := tx.CreateBucketIfNotExists(bucket)
-	if err != nil {
+// checkFormat writes only to a new store, so that an old one opens on a full disk.
+func (s *Store) checkFormat() error {
+	var fresh bool
+	err := s.db.View(func(tx *bbolt.Tx) error {
+		var text []byte
+		if b := tx.Bucket(bucket); b != nil {
+			text = b.Get(formatKey)
+		} else if first, _ := tx.Cursor().First(); first == nil {
+			fresh = true
+			return nil
+		}
+		if found, _ := strconv.Atoi(string(text)); found > Format {
+			return fmt.Errorf("it has format %d and this program reads format %d: upgrade Bobbin", found, Format)
+		} else if found < 1 {
+			return fmt.Errorf("%w (it names no format)", ErrDamaged)
+		}
+		return nil
+	})
+	if !fresh {
 		return err
 	}
-	switch found := string(b.Get(formatKey)); found {
-	case "":
+	return s.db.Update(func(tx *bbolt.Tx) error {
+		b, err := tx.CreateBucket(bucket)
+		if err != nil {
+			return err
+		}
 		return b.Put(formatKey, []byte(strconv.Itoa(Format)))
-	case strconv.Itoa(Format):
-		return nil
-	default:
-		return fmt.Errorf("it has format %s and this program reads format %d: upgrade Bobbin", found, Format)
-	}
+	})
+}
+
+// Snapshot passes on the file as it is at one moment. Commits go on meanwhile.
+func (s *Store) Snapshot(take func(size int64, content io.WriterTo) error) error {
+	return s.db.View(func(tx *bbolt.Tx) error { return take(tx.Size(), tx) })
 }
 
 // Close closes the file.
@@ -72,6 +104,10 @@ func (s *Store) Close() error { return s.db.Close() }
 
 // Commit applies records in order, all or none.
 func (s *Store) Commit(records []statemachine.Record) error {
+	return s.withReserve(func() error { return s.commit(records) })
+}
+
+func (s *Store) commit(records []statemachine.Record) error {
 	return s.db.Update(func(tx *bbolt.Tx) error {
 		b := tx.Bucket(bucket)
 		for _, record := range records {

@@ -96,6 +96,20 @@ func Backoff() backoff.BackOff {
 	return &backoff.ExponentialBackOff{InitialInterval: 20 * time.Millisecond, Multiplier: 2, RandomizationFactor: 0.5, MaxInterval: 2 * time.Second}
 }
 
+// Persist repeats what must be done in the end, such as a cleanup while containerd restarts, and logs why it waits.
+func Persist(ctx context.Context, what string, try func() error) error {
+	var logged string
+	_, err := backoff.Retry(ctx, func() (struct{}, error) { return struct{}{}, try() },
+		backoff.WithBackOff(Backoff()), backoff.WithMaxElapsedTime(0),
+		backoff.WithNotify(func(err error, pause time.Duration) {
+			if pause > 250*time.Millisecond && err.Error() != logged {
+				logged = err.Error()
+				slog.Warn("cannot "+what+"; trying on", "cause", logged)
+			}
+		}))
+	return err
+}
+
 func (l *Link) stream(ctx context.Context, session int, outbox *statemachine.Queue[*v1.AgentMessage], accepted func()) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {

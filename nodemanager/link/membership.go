@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -48,17 +49,11 @@ type savedMembership struct {
 // LoadMembership reads what is known before the manager is asked. joinToken may be empty.
 func LoadMembership(dir, joinToken string) (*Membership, error) {
 	m := &Membership{path: filepath.Join(dir, "identity.json")}
-	text, err := os.ReadFile(m.path)
-	if err == nil {
-		err = json.Unmarshal(text, &m.saved)
-	}
-	switch {
-	case errors.Is(err, fs.ErrNotExist) && joinToken == "":
+	err := m.load()
+	if errors.Is(err, fs.ErrNotExist) && joinToken == "" {
 		return nil, ErrNotJoined
-	case m.saved.Format > membershipFormat:
-		return nil, fmt.Errorf("%s has format %d and this program reads format %d: upgrade Bobbin", m.path, m.saved.Format, membershipFormat)
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("cannot read %s: %w; remove it, and start with a new --join token", m.path, err)
+	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
 	}
 	if joinToken != "" {
 		invitation, err := client.ParseJoinToken(joinToken)
@@ -74,6 +69,25 @@ func LoadMembership(dir, joinToken string) (*Membership, error) {
 	}
 	m.Manager, err = client.New(m.saved.Config)
 	return m, err
+}
+
+// load takes a damaged file for a missing one.
+func (m *Membership) load() error {
+	text, err := os.ReadFile(m.path)
+	if err != nil {
+		return err
+	}
+	err = json.Unmarshal(text, &m.saved)
+	if m.saved.Format > membershipFormat {
+		return fmt.Errorf("%s has format %d and this program reads format %d: upgrade Bobbin", m.path, m.saved.Format, membershipFormat)
+	}
+	if err == nil && m.saved.Node != "" && m.saved.Token != "" && m.saved.Address != "" {
+		if _, err = m.saved.Transport(); err == nil {
+			return nil
+		}
+	}
+	m.saved = savedMembership{}
+	return cmp.Or(atomicfile.SetAside(m.path, cmp.Or(err, errors.New("a field is missing"))), fs.ErrNotExist)
 }
 
 // Where returns how to reach the manager, without a token.
@@ -92,18 +106,13 @@ func (m *Membership) Establish(ctx context.Context, name, instance string) error
 	if m.invitation == nil {
 		return fmt.Errorf("this node joined as %q: to rename it, also pass a new --join token", m.saved.Node)
 	}
-	_, err := backoff.Retry(ctx, func() (struct{}, error) {
+	return Persist(ctx, "reach the manager to join", func() error {
 		err := m.join(ctx, name, instance)
 		if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted || client.Refused(err) {
-			return struct{}{}, backoff.Permanent(fmt.Errorf("cannot join the cluster at %s: %s", m.saved.Address, message(err)))
+			return backoff.Permanent(fmt.Errorf("cannot join the cluster at %s: %s", m.saved.Address, message(err)))
 		}
-		return struct{}{}, err
-	}, backoff.WithBackOff(Backoff()), backoff.WithMaxElapsedTime(0), backoff.WithNotify(func(err error, pause time.Duration) {
-		if pause > time.Second {
-			slog.Warn("cannot reach the manager to join; trying on", "cause", err)
-		}
-	}))
-	return err
+		return err
+	})
 }
 
 func message(err error) string {

@@ -174,3 +174,17 @@ func (s Store) manifest(attempt id.Attempt) (parts []part, err error) {
 
 // RemoveJob deletes a job's outputs.
 func (s Store) RemoveJob(job string) error { return os.RemoveAll(filepath.Join(s.Dir, job)) }
+
+// Prune deletes the outputs of every job that is not claimed.
+func (s Store) Prune(claimed func(job string) bool) error {
+	jobs, err := os.ReadDir(s.Dir)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	for _, job := range jobs {
+		if !claimed(job.Name()) {
+			err = errors.Join(err, s.RemoveJob(job.Name()))
+		}
+	}
+	return err
+}

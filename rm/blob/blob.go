@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"sync"
 	"time"
 
@@ -44,8 +45,10 @@ func Open(dir string, quota int64) (*Store, error) {
 	return s, errors.Join(os.MkdirAll(s.partial(), 0o700), atomicfile.SyncDir(filepath.Dir(s.dir)))
 }
 
-// partial has a name that no user can have.
-func (s *Store) partial() string { return filepath.Join(s.dir, ".partial") }
+// PartialDir holds what is being written, under a name that no user can have.
+const PartialDir = ".partial"
+
+func (s *Store) partial() string { return filepath.Join(s.dir, PartialDir) }
 
 func (s *Store) path(shelf Shelf) string {
 	if shelf.Job == "" {
@@ -113,11 +116,21 @@ func (s *Store) Keep(owner, digest string) bool {
 // RemoveJob deletes a job's results.
 func (s *Store) RemoveJob(owner, job string) error { return os.RemoveAll(s.path(Shelf{owner, job})) }
 
+// Jobs lists the shelves of jobs.
+func (s *Store) Jobs() (shelves []Shelf) {
+	paths, _ := fs.Glob(os.DirFS(s.dir), "*/jobs/*") // fails only for a bad pattern
+	for _, path := range paths {
+		parts := strings.Split(path, "/")
+		shelves = append(shelves, Shelf{parts[0], parts[2]})
+	}
+	return shelves
+}
+
 // Sweep deletes the uploads that no job names, unless they were written or kept after a time.
-func (s *Store) Sweep(before time.Time, named func(digest string) bool) error {
+func (s *Store) Sweep(before time.Time, named func(owner, digest string) bool) error {
 	paths, err := fs.Glob(os.DirFS(s.dir), "*/uploads/*")
 	for _, path := range paths {
-		if !named(filepath.Base(path)) {
+		if parts := strings.Split(path, "/"); !named(parts[0], parts[2]) {
 			err = errors.Join(err, s.removeIfOlder(filepath.Join(s.dir, path), before))
 		}
 	}

@@ -114,7 +114,7 @@ func TestSweepRemovesOnlyOldUnnamedUploads(t *testing.T) {
 	age(t, s, results, result)
 	s.Keep("ana", digests["kept"])
 	write(t, s, uploads, "rewritten")
-	check(t, s.Sweep(time.Now().Add(-time.Hour), func(digest string) bool { return digest == digests["named"] }))
+	check(t, s.Sweep(time.Now().Add(-time.Hour), func(_, digest string) bool { return digest == digests["named"] }))
 	for name, digest := range digests {
 		if got := has(t, s, uploads, digest); got != (name != "unused") {
 			t.Errorf("the %s upload is there: %v", name, got)
@@ -130,7 +130,7 @@ func TestKeepDuringSweepIsHonoured(t *testing.T) {
 	digest := write(t, s, uploads, "content")
 	age(t, s, uploads, digest)
 	var kept bool
-	check(t, s.Sweep(time.Now().Add(-time.Hour), func(string) bool {
+	check(t, s.Sweep(time.Now().Add(-time.Hour), func(_, _ string) bool {
 		kept = s.Keep("ana", digest)
 		return false
 	}))

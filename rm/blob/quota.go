@@ -73,12 +73,20 @@ func (m *meter) take(bytes int64) error {
 		return nil
 	}
 	m.unchecked = 0
+	return m.store.CheckRoom()
+}
+
+// ErrNearlyFull refuses what would use the last of the disk.
+var ErrNearlyFull = refusal.Overloadedf("the manager's disk is nearly full: delete old jobs, or make room there")
+
+// CheckRoom returns ErrNearlyFull if it is so.
+func (s *Store) CheckRoom() error {
 	var disk syscall.Statfs_t
-	if err := syscall.Statfs(m.store.dir, &disk); err != nil {
+	if err := syscall.Statfs(s.dir, &disk); err != nil {
 		return err
 	}
 	if size := int64(disk.Bsize); int64(disk.Bavail)*size < min(maxReserve, int64(disk.Blocks)*size/reserveShare) {
-		return refusal.Overloadedf("the manager's disk is nearly full: delete old jobs, or make room there")
+		return ErrNearlyFull
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"regexp"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -47,6 +48,9 @@ func (s agentService) Connect(ctx context.Context, stream v1connect.AgentService
 	if err := checkHello(callerOf(ctx).Node, first.GetHello()); err != nil {
 		return err
 	}
+	if err := s.requireCleared(first.GetHello(), stream); err != nil {
+		return err
+	}
 	ctx, end := context.WithCancelCause(ctx)
 	session, outbox := s.sessions.begin(end)
 	defer s.dispatcher.Post(rm.SessionEnded{Session: session})
@@ -55,13 +59,18 @@ func (s agentService) Connect(ctx context.Context, stream v1connect.AgentService
 	var receiving sync.WaitGroup
 	defer receiving.Wait()
 	defer serve.StopReceiving(ctx)
-	receiving.Go(func() { end(s.receive(session, callerOf(ctx).Node, stream)) })
+	receiving.Go(func() { end(s.receive(ctx, session, callerOf(ctx).Node, stream)) })
 	return outbox.Drain(ctx, stream.Send)
 }
 
-func (s agentService) receive(session int, node string, stream v1connect.AgentServiceConnectServerStream) error {
+func (s agentService) receive(ctx context.Context, session int, node string, stream v1connect.AgentServiceConnectServerStream) error {
 	var storing errgroup.Group
 	storing.SetLimit(maxStoring)
+	// Results that wait for room hold no slot, so that heartbeats still come through.
+	var waiting sync.WaitGroup
+	ctx, stopWaiting := context.WithCancel(ctx)
+	defer waiting.Wait()
+	defer stopWaiting()
 	defer func() { _ = storing.Wait() }()
 	for {
 		message, err := stream.Receive()
@@ -73,8 +82,10 @@ func (s agentService) receive(session int, node string, stream v1connect.AgentSe
 		case len(message.GetReport().GetInlineBlobs()) > 0:
 			// A result is its attempt's last message, so others may overtake it.
 			storing.Go(func() error {
-				s.storeInline(node, message.GetReport())
-				s.dispatcher.Post(rm.FromNode{Session: session, Message: message})
+				if !s.deliver(session, node, message) {
+					slog.Warn("the disk is full, and a result waits for room", "attempt", message.GetReport().Attempt)
+					waiting.Go(func() { s.deliverWhenRoom(ctx, session, node, message) })
+				}
 				return nil
 			})
 		default:
@@ -83,27 +94,50 @@ func (s agentService) receive(session int, node string, stream v1connect.AgentSe
 	}
 }
 
-// storeInline moves a result's bytes to the blob store, so that they pass neither the dispatcher nor the store.
-func (s agentService) storeInline(node string, report *v1.Report) {
-	inline := report.InlineBlobs
+// deliver passes a result on, unless the disk has no room for it.
+func (s agentService) deliver(session int, node string, message *v1.AgentMessage) bool {
+	report := message.GetReport()
+	if err := s.storeInline(node, report); lacksRoom(err) {
+		return false
+	} else if err != nil {
+		slog.Error("cannot store a result", "attempt", report.Attempt, "cause", err)
+		report.Stdout, report.Stderr, report.Output = nil, nil, nil
+		report.Failure = failure.New(v1.Failure_NO_ROOM, "the manager cannot store the result: %v", err)
+	}
 	report.InlineBlobs = nil
+	s.dispatcher.Post(rm.FromNode{Session: session, Message: message})
+	return true
+}
+
+// deliverWhenRoom gives up with the stream: the node then sends the result again.
+func (s agentService) deliverWhenRoom(ctx context.Context, session int, node string, message *v1.AgentMessage) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(time.Second):
+			if s.deliver(session, node, message) {
+				return
+			}
+		}
+	}
+}
+
+// storeInline moves a result's bytes to the blob store, so that they pass neither the dispatcher nor the store.
+func (s agentService) storeInline(node string, report *v1.Report) error {
 	jobID, _ := id.JobOf(report.Attempt)
 	owner, err := s.assigned(node, jobID.String(), func(j *job.Job) bool { return j.Attempt(report.Attempt).GetNode() == node })
 	if err != nil {
-		return
+		return nil // the core wants nothing of it either
 	}
 	var writes errgroup.Group
-	for _, content := range inline {
+	for _, content := range report.InlineBlobs {
 		writes.Go(func() error {
 			_, err := s.blobs.Write(blob.Shelf{Owner: owner.Name, Job: jobID.String()}, bytes.NewReader(content))
 			return err
 		})
 	}
-	if err := writes.Wait(); err != nil {
-		slog.Error("cannot store a result", "attempt", report.Attempt, "cause", err)
-		report.Stdout, report.Stderr, report.Output = nil, nil, nil
-		report.Failure = failure.New(v1.Failure_NO_ROOM, "the manager cannot store the result: %v", err)
-	}
+	return writes.Wait()
 }
 
 func (s agentService) Answer(ctx context.Context, stream v1connect.AgentServiceAnswerServerStream) error {

@@ -39,6 +39,9 @@ func (s blobService) WriteBlob(ctx context.Context, stream v1connect.BlobService
 		shelf = blob.Shelf{Owner: owner.Name, Job: first.Job}
 	}
 	written, err := s.blobs.Write(shelf, io.MultiReader(bytes.NewReader(first.Data), client.ReceiveChunks(stream.Receive)))
+	if caller.Role == auth.Node && lacksRoom(err) {
+		return nil, errFull()
+	}
 	return &v1.WriteBlobResponse{Blob: written}, err
 }
 

@@ -50,6 +50,7 @@ func (s jobService) settled(ctx context.Context, name string) (ref, *v1.Job, err
 
 func (s jobService) GetJob(ctx context.Context, request *v1.GetJobRequest) (*v1.GetJobResponse, error) {
 	_, view, err := s.settled(ctx, request.Job)
+	s.withExpiry(view)
 	return &v1.GetJobResponse{Job: view}, err
 }
 
@@ -66,6 +67,7 @@ func (s jobService) ListJobs(ctx context.Context, request *v1.ListJobsRequest) (
 			views[0] = view
 		}
 	}
+	s.withExpiry(views...)
 	return &v1.ListJobsResponse{Jobs: views, NextPageToken: next}, nil
 }
 
@@ -152,7 +154,7 @@ func (s jobService) CancelJob(ctx context.Context, request *v1.CancelJobRequest)
 }
 
 // whileEnded runs act on the records of a job that has ended, and keeps others from retrying or deleting it.
-func (s jobService) whileEnded(ctx context.Context, name string, act func(ref, job.Saved) error) error {
+func (s jobService) whileEnded(ctx context.Context, name string, act func(job.Saved) error) error {
 	if _, isID := id.JobOf(name); isID && !strings.HasPrefix(name, "job_") {
 		return refusal.Invalidf("%s is only a part of a job: name the job", name)
 	}
@@ -171,12 +173,12 @@ func (s jobService) whileEnded(ctx context.Context, name string, act func(ref, j
 		return refusal.WrongStatef("%s has not ended: wait for it, or cancel it first", r)
 	}
 	s.jobs.recent.drop(r.Job)
-	return act(r, saved)
+	return act(saved)
 }
 
 func (s jobService) RetryJob(ctx context.Context, request *v1.RetryJobRequest) (*v1.RetryJobResponse, error) {
 	response := &v1.RetryJobResponse{}
-	return response, s.whileEnded(ctx, request.Job, func(_ ref, saved job.Saved) error {
+	return response, s.whileEnded(ctx, request.Job, func(saved job.Saved) error {
 		if err := s.checkJob(saved.Job.User.Name, saved.Spec, true); err != nil {
 			return err
 		}
@@ -191,10 +193,5 @@ func (s jobService) RetryJob(ctx context.Context, request *v1.RetryJobRequest) (
 }
 
 func (s jobService) DeleteJob(ctx context.Context, request *v1.DeleteJobRequest) (*v1.DeleteJobResponse, error) {
-	return &v1.DeleteJobResponse{}, s.whileEnded(ctx, request.Job, func(r ref, saved job.Saved) error {
-		if err := s.jobs.store.Commit(job.Deletion(saved.Job)); err != nil {
-			return err
-		}
-		return s.blobs.RemoveJob(saved.Job.User.Name, r.String())
-	})
+	return &v1.DeleteJobResponse{}, s.whileEnded(ctx, request.Job, func(saved job.Saved) error { return s.deleteJob(saved.Job) })
 }

@@ -3,7 +3,6 @@ package server
 import (
 	"context"
 	"hash/maphash"
-	"log/slog"
 	"slices"
 	"strconv"
 	"sync"
@@ -12,12 +11,10 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/bobbin-run/bobbin/api/id"
-	"github.com/bobbin-run/bobbin/api/jobfile"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/internal/store"
 	"github.com/bobbin-run/bobbin/rm"
 	"github.com/bobbin-run/bobbin/rm/auth"
-	"github.com/bobbin-run/bobbin/rm/blob"
 	"github.com/bobbin-run/bobbin/rm/job"
 	"github.com/bobbin-run/bobbin/rm/node"
 	"github.com/bobbin-run/bobbin/rm/refusal"
@@ -189,30 +186,4 @@ func loadActive(records *store.Store) (saved rm.Saved, err error) {
 		saved.Jobs = append(saved.Jobs, active)
 	}
 	return saved, err
-}
-
-// sweepUploads removes, once an hour, the uploads that no job has named for a day.
-func (s *jobs) sweepUploads(ctx context.Context, blobs *blob.Store) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(time.Hour):
-		}
-		before, named := time.Now().Add(-24*time.Hour), map[string]bool{}
-		err := store.Scan(s.store, job.SpecPrefix, "", func(_ string, spec *v1.JobSpec) bool {
-			for _, stage := range jobfile.Stages(spec) {
-				for _, digest := range jobfile.Uploads(stage) {
-					named[digest] = true
-				}
-			}
-			return true
-		})
-		if err == nil {
-			err = blobs.Sweep(before, func(digest string) bool { return named[digest] })
-		}
-		if err != nil {
-			slog.Error("cannot remove unused uploads", "cause", err)
-		}
-	}
 }

@@ -4,8 +4,10 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
 	"log/slog"
 	"net"
 	"path/filepath"
@@ -46,6 +48,8 @@ type Config struct {
 	// UserRate is in calls a second.
 	UserRate    float64
 	UploadQuota int64
+	// Retention is how long a job is kept after its end. It defaults to DefaultRetention.
+	Retention time.Duration
 }
 
 type dispatcher = statemachine.Dispatcher[rm.Event, rm.Output]
@@ -63,17 +67,24 @@ type manager struct {
 	// where is how others reach this manager. It has no token.
 	where client.Config
 	// owners has the *v1.User of each job that has not ended.
-	owners sync.Map
+	owners    sync.Map
+	retention time.Duration
+	// backingUp is held by a backup, and shared by whatever removes blobs.
+	backingUp sync.RWMutex
 }
 
 // Run runs a manager until ctx ends or its state cannot be saved.
 func Run(ctx context.Context, c Config) error {
-	records, err := store.Open(filepath.Join(c.Dir, "state.db"))
+	records, err := openStore(c.Dir)
 	if err != nil {
 		return err
 	}
 	defer records.Close()
-	m, err := open(c, records)
+	saved, err := loadActive(records)
+	if err != nil {
+		return err
+	}
+	m, err := open(ctx, c, records, saved)
 	if err != nil {
 		return err
 	}
@@ -88,38 +99,56 @@ func Run(ctx context.Context, c Config) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return m.dispatcher.Run(ctx) })
 	group.Go(func() error {
-		// The restored jobs' tokens must be good before the first call.
-		if _, err := m.dispatcher.Ask(rm.Settle{}); err != nil {
+		if err := m.resume(saved); errors.Is(err, statemachine.ErrStopped) {
 			return nil
+		} else if err != nil {
+			return err
 		}
 		slog.Info("manager started", "address", c.Address, "administrator", filepath.Join(c.Dir, AdminConfigFile))
 		return serve.Connect(ctx, c.Listener, certificate, m.services(), connecthttp.WithConditionalOptions(requestSize))
 	})
 	group.Go(func() error {
-		m.jobs.sweepUploads(ctx, m.blobs)
+		m.sweep(ctx)
+		return nil
+	})
+	group.Go(func() error {
+		m.serveBackups(ctx, c.Dir)
 		return nil
 	})
 	return group.Wait()
 }
 
-func open(c Config, records *store.Store) (m *manager, err error) {
-	m = &manager{sessions: newSessions(), limits: &limits{callsPerSecond: c.UserRate, byUser: map[string]*allowance{}}}
+// resume does what must come before the first call: the saved jobs' tokens are good once it returns.
+func (m *manager) resume(saved rm.Saved) error {
+	checked := map[string]bool{}
+	for _, j := range saved.Jobs {
+		user := j.Job.User.Name
+		// A crash may have come between the removal of a user and the end of their jobs.
+		if _, err := m.auth.User(user); err != nil && !checked[user] {
+			m.dispatcher.Post(rm.CancelAll{User: user, By: "the removal of its user"})
+		}
+		checked[user] = true
+	}
+	if _, err := m.dispatcher.Ask(rm.Settle{}); err != nil {
+		return err
+	}
+	return m.reviewRestored(saved)
+}
+
+func open(ctx context.Context, c Config, records *store.Store, saved rm.Saved) (m *manager, err error) {
+	m = &manager{retention: cmp.Or(c.Retention, DefaultRetention), sessions: newSessions(), limits: &limits{callsPerSecond: c.UserRate, byUser: map[string]*allowance{}}}
 	if m.auth, err = auth.Open(records, auth.Config{
-		SecretPath: filepath.Join(c.Dir, "secret.key"), FirstUID: c.FirstUID, IdentityLifetime: c.IdentityLifetime,
+		SecretPath: filepath.Join(c.Dir, secretFile), FirstUID: c.FirstUID, IdentityLifetime: c.IdentityLifetime,
 	}); err != nil {
 		return nil, err
 	}
-	if m.blobs, err = blob.Open(filepath.Join(c.Dir, "blobs"), c.UploadQuota); err != nil {
-		return nil, err
-	}
-	saved, err := loadActive(records)
-	if err != nil {
+	if m.blobs, err = blob.Open(filepath.Join(c.Dir, blobsDir), c.UploadQuota); err != nil {
 		return nil, err
 	}
 	c.Policy.Token = m.auth.JobToken
 	m.core = rm.New(time.Now(), c.Policy, saved)
 	m.dispatcher = statemachine.NewDispatcher(statemachine.Loop[rm.Event, rm.Output]{
-		Step: m.core.Step, Settle: rm.Settle{}, Tick: rm.Tick{}, Interval: tickInterval, Commit: records.Commit, Perform: m.perform,
+		Step: m.core.Step, Settle: rm.Settle{}, Tick: rm.Tick{}, Interval: tickInterval, Commit: records.CommitWhenRoom(ctx), Perform: m.perform,
 	})
 	m.jobs = newJobs(m.dispatcher, m.core, records)
 	m.audit, err = openAudit(filepath.Join(c.Dir, AuditFile))
@@ -127,7 +156,7 @@ func open(c Config, records *store.Store) (m *manager, err error) {
 }
 
 func (m *manager) services() *connect.Server {
-	server := connect.NewServer(m.guard)
+	server := connect.NewServer(m.guard, m.needRoom)
 	v1connect.RegisterJobServiceHandler(server, jobService{m})
 	v1connect.RegisterNodeServiceHandler(server, nodeService{m})
 	v1connect.RegisterBlobServiceHandler(server, blobService{m})

@@ -1,0 +1,57 @@
+package daemon
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bobbin-run/bobbin/internal/config"
+	"github.com/bobbin-run/bobbin/rm/server"
+)
+
+func backupCommand() *cobra.Command {
+	return onState(&cobra.Command{
+		Use:     "backup FILE",
+		Short:   "Copy the manager's state to one file, whether it runs or not",
+		Long:    "Copy the manager's state to one file, on its host, whether it runs or not. The file holds the cluster's secrets.",
+		Example: "  sudo bobbin manager backup /backups/bobbin.tar",
+	}, func(command *cobra.Command, dir, file string) error {
+		return server.Backup(command.Context(), dir, file)
+	})
+}
+
+func restoreCommand() *cobra.Command {
+	return onState(&cobra.Command{
+		Use:     "restore FILE",
+		Short:   "Fill an empty directory from a backup",
+		Example: "  sudo bobbin manager restore /backups/bobbin.tar --dir /var/lib/bobbin/manager",
+	}, func(command *cobra.Command, dir, file string) error {
+		dir, err := makeDir(dir, 0o700)
+		if err != nil {
+			return err
+		}
+		lock, err := lockDir(dir)
+		if err != nil {
+			return err
+		}
+		defer lock.Close()
+		if err := server.Restore(command.Context(), file, dir); err != nil {
+			return err
+		}
+		fmt.Fprintf(command.ErrOrStderr(), "restored %s: start the manager at its old address, and never the old one again\n", dir)
+		return nil
+	})
+}
+
+// onState completes a command that takes a file and the manager's directory.
+func onState(command *cobra.Command, run func(command *cobra.Command, dir, file string) error) *cobra.Command {
+	dir := command.Flags().String("dir", managerDir, "the manager's `directory`")
+	command.Args = cobra.ExactArgs(1)
+	command.RunE = func(command *cobra.Command, args []string) error {
+		if err := config.Bind(command.Flags()); err != nil {
+			return usageError{err}
+		}
+		return run(command, *dir, args[0])
+	}
+	return command
+}
