@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -10,6 +12,8 @@ import (
 	"testing"
 
 	"github.com/spf13/cobra"
+
+	"github.com/bobbin-run/bobbin/internal/daemon"
 )
 
 var update = flag.Bool("update", false, "rewrite docs/cli.md")
@@ -42,6 +46,12 @@ a wait or a download gets five minutes to come back.
 `
 
 func document(t *testing.T, out *bytes.Buffer, cmd *cobra.Command) {
+	if cmd.DisableFlagParsing {
+		var err error
+		if cmd, _, err = daemon.Command().Find([]string{cmd.Name()}); err != nil {
+			t.Fatal(err)
+		}
+	}
 	if cmd.Example == "" {
 		t.Errorf("%s has no example", cmd.CommandPath())
 	}
@@ -49,9 +59,7 @@ func document(t *testing.T, out *bytes.Buffer, cmd *cobra.Command) {
 		usage := strings.TrimSuffix(cmd.UseLine(), " [flags]")
 		example := strings.ReplaceAll(cmd.Example[2:], "\n  ", "\n")
 		fmt.Fprintf(out, "\n## %s\n\n```text\n%s\n\n%s\n", cmd.CommandPath(), usage, cmp.Or(cmd.Long, cmd.Short+"."))
-		if cmd.DisableFlagParsing {
-			fmt.Fprintf(out, "`%s --help` lists its flags.\n", cmd.CommandPath())
-		} else if flags := cmd.Flags().FlagUsages(); flags != "" {
+		if flags := cmd.Flags().FlagUsages(); flags != "" {
 			fmt.Fprintf(out, "\n%s", flags)
 		}
 		fmt.Fprintf(out, "```\n\n```sh\n%s\n```\n", example)

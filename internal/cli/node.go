@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bobbin-run/bobbin/api/units"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
@@ -49,7 +51,7 @@ func (a *app) joinTokenCommand() *cobra.Command {
 }
 
 func (a *app) drainCommand() *cobra.Command {
-	request := &v1.DrainNodeRequest{}
+	within := durationpb.New(time.Hour)
 	cmd := &cobra.Command{
 		Use:   "drain NAME",
 		Short: "Stop giving a node work, and wait until nothing depends on it",
@@ -58,16 +60,24 @@ func (a *app) drainCommand() *cobra.Command {
 		Example: "  bobbin node drain node-2 --deadline 30m",
 		Args:    takes("NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			request.Name = args[0]
-			if _, err := a.client.Nodes.DrainNode(ctx, request); err != nil {
+			if err := a.drain(ctx, args[0], within.AsDuration()); err != nil {
 				return err
 			}
 			a.console.say("%s is drained; `bobbin node resume %[1]s` brings it back", args[0])
 			return nil
 		}),
 	}
-	cmd.Flags().Func("deadline", "the `TIME` to wait at most (default 1h)", setDuration(&request.Deadline))
+	cmd.Flags().Func("deadline", "the `TIME` to wait at most (default 1h)", setDuration(&within))
 	return cmd
+}
+
+// drain rides out a restart of the manager, and keeps to its first deadline.
+func (a *app) drain(ctx context.Context, name string, within time.Duration) error {
+	deadline := time.Now().Add(within)
+	return a.persist(ctx, func() error {
+		_, err := a.client.Nodes.DrainNode(ctx, &v1.DrainNodeRequest{Name: name, Deadline: durationpb.New(max(0, time.Until(deadline)))})
+		return err
+	})
 }
 
 func (a *app) removeNodeCommand() *cobra.Command {
