@@ -55,7 +55,7 @@ func document(t *testing.T, out *bytes.Buffer, cmd *cobra.Command) {
 	if cmd.Example == "" {
 		t.Errorf("%s has no example", cmd.CommandPath())
 	}
-	if !cmd.HasSubCommands() {
+	if !cmd.HasSubCommands() || cmd.Flags().HasFlags() {
 		usage := strings.TrimSuffix(cmd.UseLine(), " [flags]")
 		example := strings.ReplaceAll(cmd.Example[2:], "\n  ", "\n")
 		fmt.Fprintf(out, "\n## %s\n\n```text\n%s\n\n%s\n", cmd.CommandPath(), usage, cmp.Or(cmd.Long, cmd.Short+"."))
