@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -188,6 +189,22 @@ func TestHalfRemovedContainerIsNoSuccess(t *testing.T) {
 	n.restartAgent()
 	wantFailure(t, n.wait(id), v1.Failure_NODE_LOST, 0, "")
 	must(t, n.Remove(t.Context(), id))
+	n.wantNoLeaks()
+}
+
+func TestRemoveEndsAShimThatContainerdForgot(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	spec := n.spec("true")
+	must(t, n.Create(t.Context(), spec))
+	n.killContainerd()
+	bundles, _ := filepath.Glob(n.dir + "/*/state/io.containerd.runtime.v2.task/*/" + n.name(spec.ID))
+	equal(t, "bundles", len(bundles), 1)
+	// containerd does as much when it gives a creation up.
+	must(t, exec.Command("runc", "--root", "/run/containerd/runc/"+n.config.Namespace, "delete", "--force", n.name(spec.ID)).Run())
+	must(t, os.RemoveAll(bundles[0]))
+	n.startContainerd()
+	must(t, n.Remove(t.Context(), spec.ID))
 	n.wantNoLeaks()
 }
 

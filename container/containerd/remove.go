@@ -125,7 +125,10 @@ func (r *Runtime) deleteTask(ctx context.Context, id string) error {
 		return err
 	}
 	// This fails while the executor runs.
-	if err := ignoreNotFound(persist(ctx, remove)); err == nil || errdefs.IsUnavailable(err) {
+	if err := persist(ctx, remove); errdefs.IsNotFound(err) {
+		r.killStrayShim(name)
+		return nil
+	} else if err == nil || errdefs.IsUnavailable(err) {
 		return err
 	}
 	// One that has written its status is about to exit, and a signal would cost a run of runc.
@@ -138,6 +141,20 @@ func (r *Runtime) deleteTask(ctx context.Context, id string) error {
 		return err
 	}
 	return ignoreNotFound(persist(ctx, remove))
+}
+
+// killStrayShim is for a task that containerd does not know. If containerd or its caller died while the
+// task was being created, its shim may run on, and nothing else would ever end it.
+func (r *Runtime) killStrayShim(name string) {
+	arguments := fmt.Sprintf("\x00-namespace\x00%s\x00-id\x00%s\x00", r.config.Namespace, name)
+	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is valid
+	for _, dir := range processes {
+		// Both fail for a process that has ended.
+		if cmdline, _ := os.ReadFile(dir + "/cmdline"); strings.Contains(string(cmdline), arguments) {
+			pid, _ := strconv.Atoi(filepath.Base(dir))
+			_ = syscall.Kill(pid, syscall.SIGKILL)
+		}
+	}
 }
 
 // cgroupDirs returns a cgroup's directories: one with version 2, and one a controller with version 1.
