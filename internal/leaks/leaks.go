@@ -93,6 +93,9 @@ func mountsUnder(dir string) (found []string, err error) {
 }
 
 func processes(address string, cgroupParents []string) (found []string) {
+	// The resident shim waits for more containers for as long as containerd has a socket.
+	_, err := os.Stat(address)
+	serving := err == nil
 	dirs, _ := filepath.Glob("/proc/[0-9]*") // the pattern is valid
 	for _, dir := range dirs {
 		// A process that has ended reads as empty.
@@ -104,6 +107,7 @@ func processes(address string, cgroupParents []string) (found []string) {
 		}
 		switch {
 		case len(cmdline) == 0:
+		case serving && filepath.Base(args[0]) == "bobbin-shimd" && slices.Contains(args, address):
 		case address != "" && strings.Contains(filepath.Base(args[0]), "shim") && slices.Contains(args, address):
 			found = append(found, fmt.Sprintf("shim process %s: %s", filepath.Base(dir), strings.Join(args, " ")))
 		case slices.ContainsFunc(cgroupParents, inParent):
