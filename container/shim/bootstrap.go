@@ -1,8 +1,9 @@
 // Package shim finds, starts and stops the resident process that runs containers for containerd.
-// There is one for each containerd address and build of bobbin-shimd:
+// There is one for each containerd address, namespace and build of bobbin-shimd, because the calls
+// of containerd 1.6 do not name their namespace:
 //
-//	/run/bobbin-shim/ADDRESS-BUILD.sock   its task API; modified whenever a container is sent there
-//	/run/bobbin-shim/ADDRESS-BUILD.log    its errors; kept after it ends unless it is empty
+//	/run/bobbin-shim/ADDRESS-REST.sock   its task API; modified whenever a container is sent there
+//	/run/bobbin-shim/ADDRESS-REST.log    its errors; kept after it ends unless it is empty
 //
 // All that is needed to clean up after a crash lies in the containers' bundles.
 //
@@ -22,7 +23,7 @@ import (
 
 // The words that bobbin-shim and bobbin-shimd exchange.
 const (
-	// Launch, with containerd's address and the socket, starts a resident process.
+	// Launch, with containerd's address, the namespace and the socket, starts a resident process.
 	Launch = "launch"
 	// Ready is what that prints once it listens.
 	Ready = "ready"
@@ -46,7 +47,7 @@ func Answer(args []string) ([]byte, error) {
 		const nameField = 1
 		return appendBytes(nil, nameField, []byte("bobbin-shim")), nil // a RuntimeInfo
 	case address != "" && args[len(args)-1] == "start":
-		return start(address)
+		return start(address, option("-namespace"))
 	case address != "" && args[len(args)-1] == "delete":
 		return clean(address, option("-bundle"), option("-id"))
 	}
@@ -55,12 +56,12 @@ func Answer(args []string) ([]byte, error) {
 
 // start answers with a plain address, which containerd 1.6, 1.7 and 2.x all take to mean version 2
 // of the task API over ttrpc. After a restart they read it from the bundle, the working directory.
-func start(address string) ([]byte, error) {
+func start(address, namespace string) ([]byte, error) {
 	program, err := residentProgram()
 	if err != nil {
 		return nil, err
 	}
-	socket, err := Socket(address, program)
+	socket, err := Socket(address, namespace, program)
 	if err != nil {
 		return nil, errors.New(err.Error() + ": install bobbin-shimd beside bobbin-shim")
 	}
@@ -70,7 +71,7 @@ func start(address string) ([]byte, error) {
 	}
 	defer unlock()
 	if removeIfDead(socket) {
-		if err := launch(program, address, socket); err != nil {
+		if err := launch(program, address, namespace, socket); err != nil {
 			return nil, err
 		}
 	}
@@ -87,7 +88,7 @@ func residentProgram() (string, error) {
 	return filepath.Join(filepath.Dir(self), "bobbin-shimd"), err
 }
 
-func launch(program, address, socket string) error {
+func launch(program, address, namespace, socket string) error {
 	null, err := os.Open(os.DevNull)
 	if err != nil {
 		return err
@@ -103,7 +104,7 @@ func launch(program, address, socket string) error {
 		return err
 	}
 	defer reader.Close()
-	_, err = os.StartProcess(program, []string{program, Launch, address, socket}, &os.ProcAttr{
+	_, err = os.StartProcess(program, []string{program, Launch, address, namespace, socket}, &os.ProcAttr{
 		Dir: "/", Files: []*os.File{null, writer, log}, Sys: &syscall.SysProcAttr{Setsid: true},
 	})
 	writer.Close()

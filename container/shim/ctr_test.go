@@ -115,6 +115,16 @@ func TestCtrRun(t *testing.T) {
 	}
 }
 
+func TestNamespacesMayShareAnID(t *testing.T) {
+	n := newNode(t)
+	id := n.startWaiting()
+	task := strings.TrimSpace(n.ctrOutput("tasks", "ls", "--quiet"))
+	wantText(t, n.ctrOutput("--namespace", "other", "run", "--rm", "--runtime", n.shim, "--cgroup", n.config.Cgroup()+"/other",
+		"--rootfs", busyboxRoot(t), task, "/bin/sh", "-c", "echo hi"), "hi")
+	n.release(id)
+	n.wantEnd(id, v1.Failure_EXIT_CODE, 7)
+}
+
 func TestDeathDuringCreate(t *testing.T) {
 	n := newNode(t)
 	cmd := n.run("true", func(s *specs.Spec) {
@@ -131,7 +141,7 @@ func TestEvents(t *testing.T) {
 	defer c.Close()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	events, _ := c.Subscribe(ctx, `topic~="/tasks/"`)
+	events, errs := c.Subscribe(ctx, `topic~="/tasks/"`)
 	n.ctrOutput("version") // the subscription is in place by then
 	hog := spec("tail", "/dev/zero")
 	hog.Memory = 32 << 20
@@ -142,6 +152,8 @@ func TestEvents(t *testing.T) {
 		select {
 		case event := <-events:
 			topics += strings.TrimPrefix(event.Topic, "/tasks")
+		case err := <-errs:
+			t.Fatal(err)
 		default:
 		}
 		return strings.HasSuffix(topics, "/delete")

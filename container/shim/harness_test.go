@@ -161,14 +161,16 @@ func (n *node) resident() int {
 }
 
 func (n *node) socketFiles() []string {
-	socket, err := shim.Socket(n.daemon.Address(), n.shim)
+	socket, err := shim.Socket(n.daemon.Address(), "bobbin", n.shim)
 	must(n.t, err)
 	files, _ := filepath.Glob(socket[:strings.LastIndex(socket, "-")] + "-*")
 	return files
 }
 
 func (n *node) ctr(args ...string) *exec.Cmd {
-	return exec.CommandContext(n.t.Context(), "ctr", append([]string{"--address", n.daemon.Address(), "--namespace", "bobbin"}, args...)...)
+	cmd := exec.CommandContext(n.t.Context(), "ctr", append([]string{"--address", n.daemon.Address()}, args...)...)
+	cmd.Env = append(os.Environ(), "CONTAINERD_NAMESPACE=bobbin")
+	return cmd
 }
 
 func (n *node) ctrOutput(args ...string) string {

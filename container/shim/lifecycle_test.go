@@ -135,7 +135,7 @@ func TestLeavesOnlyWhenEmpty(t *testing.T) {
 	eventually(t, "it exits after Stop", gone)
 
 	n.output(spec("true"))
-	socket, err := shim.Socket(n.daemon.Address(), n.shim+"d")
+	socket, err := shim.Socket(n.daemon.Address(), "bobbin", n.shim+"d")
 	must(t, err)
 	must(t, os.Chtimes(socket, time.Time{}, time.Now().Add(-time.Hour)))
 	eventually(t, "it exits when idle", gone)

@@ -13,15 +13,15 @@ import (
 // socketDir is not beside containerd's socket, whose path may leave no room for a longer one.
 const socketDir = "/run/bobbin-shim"
 
-// Socket names the socket for a containerd and for the file that is now at the path program.
-func Socket(containerdAddress, program string) (string, error) {
+// Socket names the socket for a namespace of a containerd, and for the file that is now at the path program.
+func Socket(containerdAddress, namespace, program string) (string, error) {
 	info, err := os.Stat(program)
 	if err != nil {
 		return "", err
 	}
 	build := strconv.FormatUint(info.Sys().(*syscall.Stat_t).Ino, 10) + " " +
 		strconv.FormatInt(info.Size(), 10) + " " + strconv.FormatInt(info.ModTime().UnixNano(), 10)
-	return socketPrefix(containerdAddress) + hash(build) + ".sock", nil
+	return socketPrefix(containerdAddress) + hash(namespace+" "+build) + ".sock", nil
 }
 
 func socketPrefix(address string) string {

@@ -9,7 +9,7 @@ import (
 	"testing"
 )
 
-const describeSelf = `exec 2>&1; id; umask; cat /proc/self/limits
+const describeSelf = `exec 2>&1; id; umask; cat /proc/self/limits /proc/self/timerslack_ns
 grep -E '^(Uid|Gid|Groups|Cap|NoNewPrivs|Seccomp|SigBlk|SigIgn)' /proc/self/status
 cut -d' ' -f5,6 /proc/self/mountinfo; ls /proc/self/fd /sys/class/net
 stat -c '%n %a %u %t:%T' /dev/*

@@ -6,12 +6,14 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
 	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/ttrpc"
+	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
@@ -20,14 +22,15 @@ import (
 
 // publisher sends events to containerd in order, and holds them while it is away.
 type publisher struct {
-	address string
-	queue   chan *types.Envelope
-	unsent  atomic.Int64
-	client  *ttrpc.Client
+	address, namespace string
+	queue              chan *types.Envelope
+	unsent             atomic.Int64
+	client             *ttrpc.Client
+	firstRefusal       sync.Once
 }
 
-func newPublisher(address string) *publisher {
-	p := &publisher{address: address, queue: make(chan *types.Envelope, 4096)}
+func newPublisher(address, namespace string) *publisher {
+	p := &publisher{address: address, namespace: namespace, queue: make(chan *types.Envelope, 4096)}
 	go func() {
 		for envelope := range p.queue {
 			for !p.deliver(envelope) {
@@ -40,7 +43,7 @@ func newPublisher(address string) *publisher {
 }
 
 // publish drops the event if the queue is full. Wait and State do not depend on events.
-func (p *publisher) publish(namespace, topic string, event proto.Message) {
+func (p *publisher) publish(topic string, event proto.Message) {
 	value, err := proto.Marshal(event)
 	if err != nil {
 		return
@@ -48,7 +51,7 @@ func (p *publisher) publish(namespace, topic string, event proto.Message) {
 	p.unsent.Add(1)
 	select {
 	case p.queue <- &types.Envelope{
-		Timestamp: timestamppb.Now(), Namespace: namespace, Topic: topic,
+		Timestamp: timestamppb.Now(), Namespace: p.namespace, Topic: "/tasks/" + topic,
 		Event: &anypb.Any{TypeUrl: string(proto.MessageName(event)), Value: value},
 	}:
 	default:
@@ -69,6 +72,9 @@ func (p *publisher) deliver(envelope *types.Envelope) bool {
 	defer cancel()
 	_, err := eventsapi.NewTTRPCEventsClient(p.client).Forward(ctx, &eventsapi.ForwardRequest{Envelope: envelope})
 	if _, answered := status.FromError(err); answered && !errors.Is(err, ttrpc.ErrClosed) {
+		if err != nil {
+			p.firstRefusal.Do(func() { logrus.WithError(err).Error("containerd refuses events") })
+		}
 		return true
 	}
 	p.client.Close()

@@ -41,22 +41,20 @@ const (
 // Run carries out a command from bobbin-shim.
 func Run(args []string) error {
 	logrus.SetLevel(logrus.ErrorLevel) // libcontainer would repeat its warnings for every container
-	if len(args) == 3 {
-		switch args[0] {
-		case shim.Launch:
-			return serveFromSealedCopy(args[1], args[2])
-		case serveCommand:
-			return serve(args[1], args[2])
-		case shim.Clean:
-			return cleanAfterCrash(args[1], args[2])
-		}
+	switch {
+	case len(args) == 4 && args[0] == shim.Launch:
+		return serveFromSealedCopy(args[1:])
+	case len(args) == 4 && args[0] == serveCommand:
+		return serve(args[1], args[2], args[3])
+	case len(args) == 3 && args[0] == shim.Clean:
+		return cleanAfterCrash(args[1], args[2])
 	}
 	return errors.New("only bobbin-shim runs this program: give the absolute path of that as the runtime")
 }
 
 // serveFromSealedCopy replaces the process with a copy that no container can write to. libcontainer
 // would otherwise make one for each container, from a file that an upgrade may have removed.
-func serveFromSealedCopy(address, socket string) error {
+func serveFromSealedCopy(args []string) error {
 	if !seccomp.Enabled {
 		return errors.New("this build lacks seccomp: build it with -tags seccomp")
 	}
@@ -73,10 +71,10 @@ func serveFromSealedCopy(address, socket string) error {
 		return err
 	}
 	defer sealed.Close()
-	return unix.Exec(fmt.Sprintf("/proc/self/fd/%d", sealed.Fd()), []string{os.Args[0], serveCommand, address, socket}, os.Environ())
+	return unix.Exec(fmt.Sprintf("/proc/self/fd/%d", sealed.Fd()), append([]string{os.Args[0], serveCommand}, args...), os.Environ())
 }
 
-func serve(address, socket string) error {
+func serve(address, namespace, socket string) error {
 	unix.Umask(0o022)
 	_ = os.WriteFile("/proc/self/comm", []byte("bobbin-shimd"), 0) // only for ps, which would show a number
 	// libcontainer passes this on to each container's first process, which then starts fewer threads.
@@ -86,7 +84,7 @@ func serve(address, socket string) error {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, unix.SIGTERM, unix.SIGINT)
 
-	s, err := newService(newPublisher(os.Getenv("TTRPC_ADDRESS")))
+	s, err := newService(newPublisher(os.Getenv("TTRPC_ADDRESS"), namespace))
 	if err != nil {
 		return err
 	}
@@ -110,7 +108,7 @@ func serve(address, socket string) error {
 		return err
 	}
 
-	stayWhileNeeded(s, address, socket, stop)
+	stayWhileNeeded(s, address, namespace, socket, stop)
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	s.events.flush(ctx)
@@ -129,7 +127,7 @@ func containPanic(ctx context.Context, unmarshal ttrpc.Unmarshaler, info *ttrpc.
 }
 
 // stayWhileNeeded returns when the service has closed and its socket is gone.
-func stayWhileNeeded(s *service, address, socket string, stop <-chan os.Signal) {
+func stayWhileNeeded(s *service, address, namespace, socket string, stop <-chan os.Signal) {
 	ticks := time.NewTicker(500 * time.Millisecond)
 	defer ticks.Stop()
 	for stopping := false; ; {
@@ -142,7 +140,7 @@ func stayWhileNeeded(s *service, address, socket string, stop <-chan os.Signal) 
 		limit := idleLimit
 		if stopping || isGone(address) {
 			limit = 0
-		} else if current, _ := shim.Socket(address, os.Args[0]); current != socket {
+		} else if current, _ := shim.Socket(address, namespace, os.Args[0]); current != socket {
 			limit = arrivalLimit
 		}
 		if unusedFor(socket, limit) && retire(s, socket, limit) {

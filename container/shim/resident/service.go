@@ -12,20 +12,12 @@ import (
 	"sync/atomic"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
-	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 )
-
-type taskKey struct{ namespace, id string }
-
-func keyOf(ctx context.Context, id string) taskKey {
-	namespace, _ := ttrpc.GetMetadataValue(ctx, "containerd-namespace-ttrpc")
-	return taskKey{namespace, id}
-}
 
 // service keeps the tasks, and hands each call to its task.
 type service struct {
@@ -38,20 +30,20 @@ type service struct {
 
 	// mu is never held while waiting for a task.
 	mu    sync.Mutex
-	tasks map[taskKey]*task
+	tasks map[string]*task
 	// busy counts the calls in which libcontainer may have children of its own to wait for.
 	busy   int
 	closed bool
 }
 
 func newService(events *publisher) (*service, error) {
-	s := &service{events: events, tasks: map[taskKey]*task{}}
+	s := &service{events: events, tasks: map[string]*task{}}
 	return s, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &s.lockedMemory)
 }
 
-func (s *service) find(ctx context.Context, id, execID string) (*task, error) {
+func (s *service) find(id, execID string) (*task, error) {
 	s.mu.Lock()
-	t := s.tasks[keyOf(ctx, id)]
+	t := s.tasks[id]
 	s.mu.Unlock()
 	if t != nil && execID == "" {
 		// After a restart, containerd asks about a container whose creation it did not see end.
@@ -68,18 +60,18 @@ func (s *service) add(t *task) error {
 	if s.closed {
 		return status.Error(codes.Unavailable, "bobbin-shimd is exiting: try again")
 	}
-	if s.tasks[t.key] != nil {
-		return status.Errorf(codes.AlreadyExists, "task %s already exists", t.key.id)
+	if s.tasks[t.id] != nil {
+		return status.Errorf(codes.AlreadyExists, "task %s already exists", t.id)
 	}
-	s.tasks[t.key] = t
+	s.tasks[t.id] = t
 	return nil
 }
 
 func (s *service) forget(t *task) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.tasks[t.key] == t {
-		delete(s.tasks, t.key)
+	if s.tasks[t.id] == t {
+		delete(s.tasks, t.id)
 	}
 }
 
@@ -127,7 +119,7 @@ func (s *service) removeIfAbandoned(t *task) {
 		return
 	}
 	if err := s.remove(t); err != nil {
-		logrus.WithError(err).Errorf("cannot remove container %s", t.key.id)
+		logrus.WithError(err).Errorf("cannot remove container %s", t.id)
 		s.forget(t)
 	}
 }
@@ -147,15 +139,15 @@ func reapAllBut(tasks []*task) {
 	}
 }
 
-func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
+func (s *service) Create(_ context.Context, r *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
 	if r.Terminal || r.Checkpoint != "" {
 		return nil, notSupported("terminals or checkpoints")
 	}
-	if earlier, err := s.find(ctx, r.ID, ""); err == nil {
+	if earlier, err := s.find(r.ID, ""); err == nil {
 		s.removeIfAbandoned(earlier)
 	}
 	defer s.beBusy()()
-	t := newTask(keyOf(ctx, r.ID), r, s.events)
+	t := newTask(r, s.events)
 	if err := s.add(t); err != nil {
 		return nil, err
 	}
@@ -172,16 +164,16 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 	return &taskapi.CreateTaskResponse{Pid: t.pid.Load()}, nil
 }
 
-func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.StartResponse, error) {
-	t, err := s.find(ctx, r.ID, r.ExecID)
+func (s *service) Start(_ context.Context, r *taskapi.StartRequest) (*taskapi.StartResponse, error) {
+	t, err := s.find(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err
 	}
 	return &taskapi.StartResponse{Pid: t.pid.Load()}, t.start()
 }
 
-func (s *service) State(ctx context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
-	t, err := s.find(ctx, r.ID, r.ExecID)
+func (s *service) State(_ context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
+	t, err := s.find(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err
 	}
@@ -189,7 +181,7 @@ func (s *service) State(ctx context.Context, r *taskapi.StateRequest) (*taskapi.
 }
 
 func (s *service) Wait(ctx context.Context, r *taskapi.WaitRequest) (*taskapi.WaitResponse, error) {
-	t, err := s.find(ctx, r.ID, r.ExecID)
+	t, err := s.find(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err
 	}
@@ -201,32 +193,32 @@ func (s *service) Wait(ctx context.Context, r *taskapi.WaitRequest) (*taskapi.Wa
 	}
 }
 
-func (s *service) Kill(ctx context.Context, r *taskapi.KillRequest) (*emptypb.Empty, error) {
-	t, err := s.find(ctx, r.ID, r.ExecID)
+func (s *service) Kill(_ context.Context, r *taskapi.KillRequest) (*emptypb.Empty, error) {
+	t, err := s.find(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err
 	}
 	return &emptypb.Empty{}, t.kill(unix.Signal(r.Signal), r.All)
 }
 
-func (s *service) Pids(ctx context.Context, r *taskapi.PidsRequest) (*taskapi.PidsResponse, error) {
-	t, err := s.find(ctx, r.ID, "")
+func (s *service) Pids(_ context.Context, r *taskapi.PidsRequest) (*taskapi.PidsResponse, error) {
+	t, err := s.find(r.ID, "")
 	if err != nil {
 		return nil, err
 	}
 	return t.pids()
 }
 
-func (s *service) CloseIO(ctx context.Context, r *taskapi.CloseIORequest) (*emptypb.Empty, error) {
-	t, err := s.find(ctx, r.ID, r.ExecID)
+func (s *service) CloseIO(_ context.Context, r *taskapi.CloseIORequest) (*emptypb.Empty, error) {
+	t, err := s.find(r.ID, r.ExecID)
 	if err == nil && r.Stdin {
 		t.stdio.endInput()
 	}
 	return &emptypb.Empty{}, err
 }
 
-func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
-	t, err := s.find(ctx, r.ID, r.ExecID)
+func (s *service) Delete(_ context.Context, r *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
+	t, err := s.find(r.ID, r.ExecID)
 	if err == nil {
 		err = s.remove(t)
 	}
@@ -237,9 +229,9 @@ func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 }
 
 // Connect succeeds without the task too, as containerd uses it to test the connection.
-func (s *service) Connect(ctx context.Context, r *taskapi.ConnectRequest) (*taskapi.ConnectResponse, error) {
+func (s *service) Connect(_ context.Context, r *taskapi.ConnectRequest) (*taskapi.ConnectResponse, error) {
 	reply := &taskapi.ConnectResponse{ShimPid: uint32(os.Getpid())}
-	if t, err := s.find(ctx, r.ID, ""); err == nil {
+	if t, err := s.find(r.ID, ""); err == nil {
 		reply.TaskPid = t.pid.Load()
 	}
 	return reply, nil

@@ -18,13 +18,12 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
 // task is one container, which goes from created to running to stopped.
 type task struct {
-	key    taskKey
+	id     string
 	bundle bundle
 	stdio  stdio
 	events *publisher
@@ -45,16 +44,12 @@ type task struct {
 	deleted bool
 }
 
-func newTask(key taskKey, r *taskapi.CreateTaskRequest, events *publisher) *task {
+func newTask(r *taskapi.CreateTaskRequest, events *publisher) *task {
 	return &task{
-		key: key, bundle: bundle(r.Bundle), events: events, status: tasktypes.Status_CREATED,
+		id: r.ID, bundle: bundle(r.Bundle), events: events, status: tasktypes.Status_CREATED,
 		stdio:   stdio{stdin: r.Stdin, stdout: r.Stdout, stderr: r.Stderr},
 		settled: make(chan struct{}), exited: make(chan struct{}),
 	}
-}
-
-func (t *task) publish(topic string, event proto.Message) {
-	t.events.publish(t.key.namespace, "/tasks/"+topic, event)
 }
 
 func (t *task) create(r *taskapi.CreateTaskRequest, lockedMemory unix.Rlimit) (err error) {
@@ -88,7 +83,7 @@ func (t *task) create(r *taskapi.CreateTaskRequest, lockedMemory unix.Rlimit) (e
 		return err
 	}
 	t.pid.Store(uint32(pid))
-	t.publish("create", &events.TaskCreate{
+	t.events.publish("create", &events.TaskCreate{
 		ContainerID: r.ID, Bundle: r.Bundle, Rootfs: r.Rootfs, Pid: uint32(pid),
 		IO: &events.TaskIO{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr},
 	})
@@ -107,9 +102,9 @@ func (t *task) awaitExit(process *libcontainer.Process, config *configs.Config) 
 	defer t.mu.Unlock()
 	t.status, t.exitStatus, t.exitedAt = tasktypes.Status_STOPPED, code, timestamppb.Now()
 	if code != 0 && killedForMemory(config) {
-		t.publish("oom", &events.TaskOOM{ContainerID: t.key.id})
+		t.events.publish("oom", &events.TaskOOM{ContainerID: t.id})
 	}
-	t.publish("exit", &events.TaskExit{ContainerID: t.key.id, ID: t.key.id, Pid: t.pid.Load(), ExitStatus: code, ExitedAt: t.exitedAt})
+	t.events.publish("exit", &events.TaskExit{ContainerID: t.id, ID: t.id, Pid: t.pid.Load(), ExitStatus: code, ExitedAt: t.exitedAt})
 	close(t.exited)
 }
 
@@ -144,7 +139,7 @@ func (t *task) start() error {
 		return err
 	}
 	t.status = tasktypes.Status_RUNNING
-	t.publish("start", &events.TaskStart{ContainerID: t.key.id, Pid: t.pid.Load()})
+	t.events.publish("start", &events.TaskStart{ContainerID: t.id, Pid: t.pid.Load()})
 	return nil
 }
 
@@ -152,7 +147,7 @@ func (t *task) state() *taskapi.StateResponse {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return &taskapi.StateResponse{
-		ID: t.key.id, Bundle: string(t.bundle), Pid: t.pid.Load(), Status: t.status, ExitStatus: t.exitStatus, ExitedAt: t.exitedAt,
+		ID: t.id, Bundle: string(t.bundle), Pid: t.pid.Load(), Status: t.status, ExitStatus: t.exitStatus, ExitedAt: t.exitedAt,
 		Stdin: t.stdio.stdin, Stdout: t.stdio.stdout, Stderr: t.stdio.stderr,
 	}
 }
@@ -209,7 +204,7 @@ func (t *task) delete() error {
 		return err
 	}
 	t.deleted = true
-	t.publish("delete", &events.TaskDelete{ContainerID: t.key.id, Pid: t.pid.Load(), ExitStatus: t.exitStatus, ExitedAt: t.exitedAt})
+	t.events.publish("delete", &events.TaskDelete{ContainerID: t.id, Pid: t.pid.Load(), ExitStatus: t.exitStatus, ExitedAt: t.exitedAt})
 	return nil
 }
 
