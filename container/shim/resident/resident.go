@@ -19,6 +19,7 @@ import (
 	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
 	"github.com/opencontainers/runc/libcontainer/exeseal"
 	"github.com/opencontainers/runc/libcontainer/seccomp"
@@ -99,7 +100,7 @@ func serve(address, namespace, socket string) error {
 	}
 	listener.SetUnlinkOnClose(false) // by then the name may be a successor's
 	go func() {
-		if err := server.Serve(context.Background(), listener); !errors.Is(err, ttrpc.ErrServerClosed) {
+		if err := server.Serve(withoutLog(), listener); !errors.Is(err, ttrpc.ErrServerClosed) {
 			logrus.WithError(err).Error("cannot accept connections")
 		}
 	}()
@@ -114,6 +115,13 @@ func serve(address, namespace, socket string) error {
 	s.events.flush(ctx)
 	_ = server.Shutdown(ctx) // the last replies have had their time
 	return nil
+}
+
+// withoutLog silences ttrpc, which reports an error whenever containerd hangs up before a reply.
+func withoutLog() context.Context {
+	silent := logrus.New()
+	silent.SetLevel(logrus.PanicLevel)
+	return log.WithLogger(context.Background(), logrus.NewEntry(silent))
 }
 
 func containPanic(ctx context.Context, unmarshal ttrpc.Unmarshaler, info *ttrpc.UnaryServerInfo, method ttrpc.Method) (_ any, err error) {
