@@ -68,6 +68,11 @@ var serial atomic.Int64
 
 func newNode(t testing.TB) *node {
 	t.Helper()
+	// go test's cache knows only the sources that a test imports or looks at.
+	for _, dir := range []string{"resident", "containerinit", "../../cmd/bobbin-shim", "../../cmd/bobbin-shimd"} {
+		_, err := os.ReadDir(dir)
+		must(t, err)
+	}
 	n := &node{runner: &runner{t: t}, dir: t.TempDir()}
 	n.shim = filepath.Join(n.dir, "bobbin-shim")
 	n.install()
