@@ -20,7 +20,8 @@ TOOL = $(GO) tool -modfile=tools/$(1).mod $(1)
 .PHONY: build demo test lint generate bench clean
 
 build:
-	$(GO) build -o bin/ ./cmd/...
+	@scripts/install-packages build
+	scripts/build bin
 
 demo: build
 	@scripts/install-packages run
@@ -32,7 +33,10 @@ test: build
 	@scripts/as-root true
 	$(GO) test -exec "'$(CURDIR)/scripts/as-root'" -p $(TEST_PROGRAMS) -count=1 -timeout 30m $(PACKAGES) $(ARGS)
 
+# With cgo, so that the resident shim is checked too.
+lint: export CGO_ENABLED := 1
 lint:
+	@scripts/install-packages build
 	$(GO) vet ./...
 	$(call TOOL,golangci-lint) run ./...
 	$(GO) mod tidy -diff

@@ -136,6 +136,8 @@ func (r *Runtime) ociSpec(ctx context.Context, spec Spec, files *filesystem) (*s
 		User:            specs.User{UID: spec.UID, GID: spec.GID},
 		Capabilities:    &specs.LinuxCapabilities{},
 		NoNewPrivileges: true,
+		// It would otherwise inherit containerd's protection from the kernel's out-of-memory killer.
+		OOMScoreAdj: new(0),
 		Rlimits: []specs.POSIXRlimit{
 			// Some programs close every possible descriptor, so the soft limit stays moderate.
 			{Type: "RLIMIT_NOFILE", Soft: min(r.host.openFiles, 1<<16), Hard: r.host.openFiles},

@@ -36,17 +36,10 @@ func TestMain(m *testing.M) {
 		log.Fatal(err)
 	}
 	defer os.RemoveAll(programs)
-	build("0", "../../cmd/bobbin-shim", "../../cmd/bobbin-executor")
-	build("1", "-tags", "seccomp,runc_nocriu,netgo,osusergo", "../../cmd/bobbin-shimd")
-	m.Run()
-}
-
-func build(cgo string, args ...string) {
-	cmd := exec.Command("go", append([]string{"build", "-buildvcs=false", "-ldflags=-s", "-o", programs + "/"}, args...)...)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo)
-	if out, err := cmd.CombinedOutput(); err != nil {
-		log.Fatalf("build %v, which needs gcc and libseccomp-dev: %v\n%s", args, err, out)
+	if out, err := exec.Command("../../scripts/build", programs).CombinedOutput(); err != nil {
+		log.Fatalf("build the programs, which needs gcc and libseccomp-dev: %v\n%s", err, out)
 	}
+	m.Run()
 }
 
 // node is a containerd with an installation of the shim. Its test fails if anything is left behind.

@@ -29,8 +29,11 @@ func Programs(dir string) (string, error) {
 	if built := os.Getenv("BOBBIN_E2E_BIN"); built != "" {
 		return filepath.Abs(built)
 	}
-	build := exec.Command("go", "build", "-o", dir+"/", "github.com/bobbin-run/bobbin/cmd/...")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	module, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
+	if err != nil {
+		return "", fmt.Errorf("find the source: %w", err)
+	}
+	build := exec.Command(filepath.Join(strings.TrimSpace(string(module)), "scripts", "build"), dir)
 	if output, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build the programs: %w\n%s", err, output)
 	}

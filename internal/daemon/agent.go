@@ -100,7 +100,7 @@ func (f *agentFlags) declareCache(flags *pflag.FlagSet) {
 func (f *agentFlags) declareRuntime(flags *pflag.FlagSet) {
 	flags.StringVar(&f.Runtime.Address, "containerd", "/run/containerd/containerd.sock", "containerd's `socket`")
 	flags.StringVar(&f.Runtime.Namespace, "namespace", "bobbin", "the `name` of the containerd namespace")
-	flags.StringVar(&f.Runtime.Runtime, "runtime", "io.containerd.runc.v2", "the `shim`, by name or path")
+	flags.StringVar(&f.Runtime.Runtime, "runtime", "", "the `shim`, by name or path, such as io.containerd.runc.v2 (default: bobbin-shim)")
 	flags.StringVar(&f.Runtime.Snapshotter, "snapshotter", "overlayfs", "the snapshotter's `name`: overlayfs or native")
 	flags.Var(&f.logLimit, "log-limit", "how much of an attempt's logs is kept")
 	flags.Int64Var(&f.Runtime.PidsLimit, "pids-limit", 4096, "how `many` processes and threads a task may have")
@@ -171,6 +171,14 @@ func (f *agentFlags) readPaths() (err error) {
 			return usagef("--source-ca: %v", err)
 		}
 		f.Policy.CA = string(text)
+	}
+	if f.Runtime.Runtime == "" {
+		if f.Runtime.Runtime, err = config.Sibling("bobbin-shim"); err != nil {
+			return err
+		}
+		if _, err = config.Sibling("bobbin-shimd"); err != nil {
+			return err
+		}
 	}
 	f.Runtime.Executor, err = config.Sibling("bobbin-executor")
 	return err

@@ -8,6 +8,7 @@ package privatecontainerd
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -18,6 +19,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/bobbin-run/bobbin/container/shim"
 )
 
 // Version 2 is the one format that 1.6, 1.7 and 2.x all read. Each ignores plugins that it lacks.
@@ -112,5 +115,6 @@ func (d *Daemon) WaitReady(ctx context.Context) error {
 	return nil
 }
 
-// Cleanup removes what lies outside the daemon's directory. Call it when the daemon has stopped.
-func (d *Daemon) Cleanup() error { return os.RemoveAll(d.sockets) }
+// Cleanup ends the daemon's resident shims, and removes what lies outside its directory.
+// Call it when the daemon has stopped.
+func (d *Daemon) Cleanup() error { return errors.Join(shim.Stop(d.Address()), os.RemoveAll(d.sockets)) }
