@@ -16,8 +16,9 @@ TEST_PROGRAMS ?= $(shell echo $$(( $$(nproc) < 4 ? 1 : $$(nproc) / 2 )))
 # Through env, because make before 4.4 looks for programs on the PATH that it was started with.
 GO := env go
 TOOL = $(GO) tool -modfile=tools/$(1).mod $(1)
+GO_TEST_AS_ROOT := $(GO) test -exec "'$(CURDIR)/scripts/as-root'" -count=1 -timeout 30m
 
-.PHONY: build demo test lint generate bench clean
+.PHONY: build demo test-needs test test-containerd2 sim chaos chaos-breaks lint generate bench clean
 
 build:
 	$(GO) build -o bin/ ./cmd/...
@@ -26,11 +27,35 @@ demo: build
 	@scripts/install-packages run
 	@scripts/as-root scripts/demo
 
-# make test PACKAGES=./rm/... ARGS='-run Gang -v'
-test: build
+test-needs:
 	@scripts/install-packages run test
 	@scripts/as-root true
-	$(GO) test -exec "'$(CURDIR)/scripts/as-root'" -p $(TEST_PROGRAMS) -count=1 -timeout 30m $(PACKAGES) $(ARGS)
+
+# make test PACKAGES=./rm/... ARGS='-run Gang -v'
+test: build test-needs
+	$(GO_TEST_AS_ROOT) -p $(TEST_PROGRAMS) $(PACKAGES) $(ARGS)
+
+# The same, for the packages that use containerd, with the release that go.mod names first on the PATH.
+CONTAINERD2 := $(CURDIR)/.build/containerd2
+CONTAINERD2_PACKAGES := ./container/... ./e2e ./e2e/chaos
+test-containerd2:
+	$(GO) mod download github.com/containerd/containerd/v2
+	$(GO) build -C "$$($(GO) list -m -f '{{.Dir}}' github.com/containerd/containerd/v2)" -mod=readonly \
+		-tags no_btrfs,no_devmapper,no_zfs,no_cri -o '$(CONTAINERD2)/' ./cmd/containerd ./cmd/ctr ./cmd/containerd-shim-runc-v2
+	PATH='$(CONTAINERD2)':"$$PATH" $(MAKE) test PACKAGES='$(if $(filter file,$(origin PACKAGES)),$(CONTAINERD2_PACKAGES),$(PACKAGES))'
+
+# make sim SEEDS=100000
+SEEDS ?= 10000
+sim:
+	$(GO) test -count=1 -timeout 0 ./e2e/sim -v -seeds $(SEEDS) $(ARGS)
+
+# make chaos ARGS='-seed 7'; the daemons get your BOBBIN_* variables.
+chaos: test-needs
+	$(GO_TEST_AS_ROOT) ./e2e/chaos -run TestChaos -v -faults 500 -attempts 10000 -limit 25m $(ARGS)
+
+# Shows that the chaos test can fail: each deliberate break must be caught.
+chaos-breaks: test-needs
+	$(GO_TEST_AS_ROOT) ./e2e/chaos -run TestBreaks -v -breaks . $(ARGS)
 
 lint:
 	$(GO) vet ./...

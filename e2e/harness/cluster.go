@@ -29,12 +29,17 @@ func Programs(dir string) (string, error) {
 	if built := os.Getenv("BOBBIN_E2E_BIN"); built != "" {
 		return filepath.Abs(built)
 	}
-	build := exec.Command("go", "build", "-o", dir+"/", "github.com/bobbin-run/bobbin/cmd/...")
+	return dir, Build(dir)
+}
+
+// Build builds the programs into dir, with further flags of `go build`.
+func Build(dir string, flags ...string) error {
+	build := exec.Command("go", slices.Concat([]string{"build", "-o", dir + "/"}, flags, []string{"github.com/bobbin-run/bobbin/cmd/..."})...)
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if output, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build the programs: %w\n%s", err, output)
+		return fmt.Errorf("build the programs: %w\n%s", err, output)
 	}
-	return dir, nil
+	return nil
 }
 
 // Eventually repeats try until it succeeds, and returns its last error after Patience.

@@ -1,0 +1,101 @@
+package chaos
+
+import (
+	"encoding/json"
+	"errors"
+	"flag"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/bobbin-run/bobbin/e2e/harness"
+)
+
+var chosenBreaks = flag.String("breaks", "^$", "run the chaos test on programs with each break whose name matches this")
+
+// breaks are bugs put in on purpose, outside the cores, and what the chaos test must say of each.
+var breaks = []struct{ name, file, right, wrong, complaint string }{
+	{
+		"containers-not-removed", "nodemanager/launcher.go",
+		"return l.runtime.Remove(l.ctx, o.ID)", "return nil",
+		"left behind(?s:.*)container ",
+	},
+	{
+		"containers-not-adopted", "nodemanager/recovery.go",
+		"if !claimed[name] {", "if true {",
+		"thrown away|not kept|wrong answer",
+	},
+	{
+		"launch-not-saved", "internal/store/store.go",
+		"key := []byte(record.Key)", `key := []byte(strings.Replace(record.Key, "container/", "unread/", 1))`,
+		"started twice|thrown away",
+	},
+	{
+		"launch-forgotten", "nodemanager/recovery.go",
+		"claimed := claims(saved, entries)",
+		"for _, c := range containers { _ = runtime.Remove(ctx, c) }; saved.Containers, containers = nil, nil; claimed := claims(saved, entries)",
+		"started twice",
+	},
+	{
+		"jobs-not-resumed", "internal/store/store.go",
+		"key := []byte(record.Key)", `key := []byte(strings.Replace(record.Key, "active/", "unread/", 1))`,
+		"acknowledged|it is ",
+	},
+	{
+		"staging-left", "localizer/cache/publish.go",
+		"defer os.RemoveAll(staging)", "",
+		"left behind(?s:.*)staging",
+	},
+	{
+		"stale-version-trusted", "localizer/fetch/http.go",
+		`request.Header.Set("If-None-Match", etag)`,
+		`request.Header.Set("If-None-Match", etag); return &http.Response{StatusCode: http.StatusNotModified, Request: request, Body: http.NoBody}, nil`,
+		"stale copy",
+	},
+	{
+		"scopes-shared", "api/source/key.go",
+		"return Scope{User: user}", `return Scope{User: "ann"}`,
+		"another user's copy",
+	},
+	{
+		"goroutine-per-attempt", "nodemanager/launcher.go",
+		"l.reportProgress(running, a)", "l.reportProgress(l.ctx, a)",
+		"a daemon grew",
+	},
+}
+
+// TestBreaks always checks that each break still fits the source, and runs those that -breaks names.
+func TestBreaks(t *testing.T) {
+	for _, b := range breaks {
+		t.Run(b.name, func(t *testing.T) {
+			path, pathErr := filepath.Abs(filepath.Join("..", "..", b.file))
+			text, err := os.ReadFile(path)
+			chosen, patternErr := regexp.MatchString(*chosenBreaks, b.name)
+			if err = errors.Join(pathErr, err, patternErr); err != nil || strings.Count(string(text), b.right) != 1 {
+				t.Fatalf("%s must hold %q exactly once (%v)", b.file, b.right, err)
+			}
+			if !chosen {
+				return
+			}
+			err = play(t, buildWith(t, path, strings.Replace(string(text), b.right, b.wrong, 1)), openDir(t))
+			if err == nil || !regexp.MustCompile(b.complaint).MatchString(err.Error()) {
+				t.Fatalf("want a complaint that matches %q, got: %v", b.complaint, err)
+			}
+			t.Logf("caught: %.300v", err)
+		})
+	}
+}
+
+// buildWith builds the programs as if the file at path held text.
+func buildWith(t *testing.T, path, text string) (bin string) {
+	bin = openDir(t)
+	changed, overlay := filepath.Join(bin, "changed.go"), filepath.Join(bin, "overlay.json")
+	replacements, err := json.Marshal(map[string]any{"Replace": map[string]string{path: changed}})
+	err = errors.Join(err, os.WriteFile(changed, []byte(text), 0o600), os.WriteFile(overlay, replacements, 0o600))
+	if err = errors.Join(err, harness.Build(bin, "-overlay", overlay)); err != nil {
+		t.Fatal(err)
+	}
+	return bin
+}
