@@ -152,10 +152,10 @@ func (a *agent) wire(config Config, manager *client.Client, runtime *containerd.
 		Opened:   func(session int) { a.post(route.Connected{Session: session}) },
 		Received: func(message *v1.ManagerMessage) { a.post(message) },
 	}
-	a.disks = newDisks(a.effects, config.Localizer.Dirs, runtime, kept)
+	a.disks = newDisks(a.effects, config.Dir, config.Localizer.Dirs, runtime, kept)
 	workers := workers{config.Policy, config.PublicUID, config.Membership.Where(), manager.Agent, a.disks.stagings}
 	a.fetcher = &fetcher{a.effects, workers, a.disks, images{runtime, registries}, map[int]*runner{}}
-	a.checks = &checks{effects: a.effects, dir: config.Dir, runtime: runtime, script: config.Health}
+	a.checks = &checks{effects: a.effects, disks: a.disks, runtime: runtime, script: config.Health}
 	a.launcher = newLauncher(a.effects, config, runtime, workers, committer{runtime, manager, kept, config.TaskDisk}, a.checks.checkHost)
 	return nil
 }

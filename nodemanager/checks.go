@@ -25,7 +25,7 @@ type HealthScript struct {
 // checks tells the core what is wrong with the node.
 type checks struct {
 	effects
-	dir     string
+	disks   *disks
 	runtime *containerd.Runtime
 	script  HealthScript
 	// checking keeps an older result from being posted after a newer one.
@@ -54,7 +54,7 @@ func (c *checks) runScript() {
 func (c *checks) checkHost() {
 	c.checking.Lock()
 	defer c.checking.Unlock()
-	c.post(route.Checked{Check: "disk", Problem: health.Disk(c.dir)})
+	c.disks.checkState()
 	ctx, cancel := context.WithTimeout(c.ctx, containerdPatience)
 	defer cancel()
 	checked := route.Checked{Check: "containerd"}

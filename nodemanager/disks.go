@@ -1,22 +1,22 @@
 package nodemanager
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"log/slog"
 	"sync"
-	"time"
 
 	"github.com/bobbin-run/bobbin/container/containerd"
 	"github.com/bobbin-run/bobbin/localizer"
 	"github.com/bobbin-run/bobbin/localizer/cache"
 	"github.com/bobbin-run/bobbin/nodemanager/app"
+	"github.com/bobbin-run/bobbin/nodemanager/health"
 	"github.com/bobbin-run/bobbin/nodemanager/link"
 	"github.com/bobbin-run/bobbin/nodemanager/outputs"
+	"github.com/bobbin-run/bobbin/nodemanager/route"
 	"github.com/bobbin-run/bobbin/statemachine"
 )
-
-const measureInterval = 2 * time.Second
 
 // disks performs the localizer's effects on the cache directories.
 type disks struct {
@@ -30,11 +30,13 @@ type disks struct {
 	measuring sync.Mutex
 	// unopened are the directories that were broken at the start, with the cause.
 	unopened map[string]error
+	// stateDir is the agent's own, which may share a disk with the cache.
+	stateDir string
 }
 
-func newDisks(e effects, paths []string, runtime *containerd.Runtime, kept outputs.Store) *disks {
+func newDisks(e effects, stateDir string, paths []string, runtime *containerd.Runtime, kept outputs.Store) *disks {
 	d := &disks{
-		effects: e, dirs: map[string]*cache.Dir{}, runtime: runtime, outputs: kept,
+		effects: e, stateDir: stateDir, dirs: map[string]*cache.Dir{}, runtime: runtime, outputs: kept,
 		ordered: statemachine.NewQueue[func()](), unopened: map[string]error{},
 	}
 	for _, path := range paths {
@@ -72,7 +74,6 @@ func (d *disks) stagings() (paths []string) {
 }
 
 func (d *disks) run() {
-	d.work.Go(func() { every(d.ctx, measureInterval, d.measureAll) })
 	_ = d.ordered.Drain(d.ctx, func(change func()) error { // ends only with the agent
 		change()
 		return nil
@@ -88,13 +89,24 @@ func (d *disks) measureAll() {
 	}
 }
 
+// checkState measures the caches first, so that a node is never healthy while its localizer thinks the disk full.
+func (d *disks) checkState() {
+	problem := health.Disk(d.stateDir)
+	d.measureAll()
+	d.post(route.Checked{Check: "disk", Problem: cmp.Or(problem, health.Disk(d.stateDir))})
+}
+
 func (d *disks) measure(path string) {
 	d.measuring.Lock()
 	defer d.measuring.Unlock()
 	if err := d.unopened[path]; err != nil {
 		d.post(localizer.Measured{Dir: path, Problem: err.Error()})
 	} else {
-		d.post(d.dirs[path].Measure())
+		measured := d.dirs[path].Measure()
+		if problem := health.Disk(d.stateDir); problem != "" {
+			d.post(route.Checked{Check: "disk", Problem: problem})
+		}
+		d.post(measured)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 
 	"github.com/cenkalti/backoff/v5"
 
@@ -105,6 +106,8 @@ func (a *agent) recover(ctx context.Context, config Config, self identity, recor
 	a.core = route.New(self.hello, localizer.New(config.Localizer, entries), self.devices)
 	a.post(saved)
 	a.disks.measureAll()
+	// An idle agent would keep the garbage of reading its cache for minutes.
+	a.work.Go(debug.FreeOSMemory)
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package containerd
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -26,6 +27,12 @@ const executorCopy = ".executor"
 // Runtime. Running containers keep the one that they have.
 func (r *Runtime) copyExecutor() error {
 	t := tree{dir: r.config.Dir}
+	// An agent must be able to restart on a full disk. What cannot be read differs, and copying says why.
+	old, _ := os.ReadFile(t.path(executorCopy))
+	program, _ := os.ReadFile(r.config.Executor)
+	if info, err := os.Stat(t.path(executorCopy)); err == nil && info.Mode() == 0o755 && len(old) > 0 && bytes.Equal(old, program) {
+		return nil
+	}
 	t.do(func() error { return os.RemoveAll(t.path(executorCopy)) })
 	t.copy(executorCopy, r.config.Executor, 0o755, superuser)
 	return t.err

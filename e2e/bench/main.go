@@ -39,6 +39,7 @@ var cases = []benchCase{
 	{"memory", "the worker's peak memory", (*bench).workerMemory},
 	{"shuffle", "a shuffle's time, records and mounts", (*bench).shuffle},
 	{"locality", "tasks that land where their input is", (*bench).locality},
+	{"restart", "an agent's idle memory, and its restart under load", (*bench).agentRestart},
 }
 
 // bench is what a case works with.

@@ -72,11 +72,11 @@ func TestAFullDiskUsesTheReserveAndThenWaits(t *testing.T) {
 	for !s.Stalled() && len(done) == 0 {
 		time.Sleep(time.Millisecond)
 	}
-	expect(t, s, "job/", "job/1")
+	expect(t, s, "job/1")
 	if err := errors.Join(os.Remove(filler), <-done); err != nil || s.Stalled() {
 		t.Fatalf("with room again: %v", err)
 	}
-	expect(t, s, "job/", "job/1 job/2")
+	expect(t, s, "job/1 job/2")
 	if _, err := os.Stat(s.reservePath()); err != nil {
 		t.Error(err)
 	}

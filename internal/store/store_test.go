@@ -33,9 +33,9 @@ func commit(t *testing.T, s *Store, records ...statemachine.Record) {
 	}
 }
 
-func expect(t *testing.T, s *Store, prefix, want string) {
+func expect(t *testing.T, s *Store, want string) {
 	t.Helper()
-	records, err := All[wrapperspb.StringValue](s, prefix)
+	records, err := All[wrapperspb.StringValue](s, "job/")
 	var got []string
 	for _, record := range records {
 		got = append(got, record.Value)
@@ -55,7 +55,7 @@ func TestDeletesByKeyAndByPrefix(t *testing.T) {
 	commit(t, s, records...)
 	commit(t, s, put("job/1/early"), statemachine.Record{Key: "job/1/"}, put("job/1/late"), statemachine.Record{Key: "job/2"})
 	s.Close()
-	expect(t, open(t, path), "job/", "job/1 job/1/late job/10 job/2/a")
+	expect(t, open(t, path), "job/1 job/1/late job/10 job/2/a")
 }
 
 func TestACommitIsAllOrNone(t *testing.T) {
@@ -63,7 +63,7 @@ func TestACommitIsAllOrNone(t *testing.T) {
 	if s.Commit([]statemachine.Record{put("job/1"), put("job/\xff")}) == nil {
 		t.Error("a record that cannot be encoded was committed")
 	}
-	expect(t, s, "job/", "")
+	expect(t, s, "")
 }
 
 func TestGetAndScan(t *testing.T) {

@@ -58,7 +58,7 @@ func LoadMembership(dir, joinToken string) (*Membership, error) {
 	if joinToken != "" {
 		invitation, err := client.ParseJoinToken(joinToken)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("--join: %w", err)
 		}
 		// Two clusters may each have a user of one name, who must not get the other's cache entries.
 		if m.saved.Cluster != "" && m.saved.Cluster != invitation.Cluster {

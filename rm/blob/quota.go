@@ -85,7 +85,7 @@ func (s *Store) CheckRoom() error {
 	if err := syscall.Statfs(s.dir, &disk); err != nil {
 		return err
 	}
-	if size := int64(disk.Bsize); int64(disk.Bavail)*size < min(maxReserve, int64(disk.Blocks)*size/reserveShare) {
+	if size := disk.Bsize; int64(disk.Bavail)*size < min(maxReserve, int64(disk.Blocks)*size/reserveShare) {
 		return ErrNearlyFull
 	}
 	return nil

@@ -6,8 +6,11 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"slices"
 
 	"github.com/bobbin-run/bobbin/api/client"
+	"github.com/bobbin-run/bobbin/api/id"
+	"github.com/bobbin-run/bobbin/api/jobfile"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/api/v1/v1connect"
 	"github.com/bobbin-run/bobbin/rm/auth"
@@ -55,7 +58,7 @@ func (s blobService) ReadBlob(ctx context.Context, request *v1.ReadBlobRequest, 
 		shelf = blob.Shelf{Owner: r.record.User.Name, Job: r.String()}
 	}
 	file, err := s.blobs.Read(shelf, request.Sha256)
-	if errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, fs.ErrNotExist) && s.mayReadUpload(callerOf(ctx), request.Sha256) {
 		file, err = s.blobs.Read(blob.Shelf{Owner: shelf.Owner}, request.Sha256)
 	}
 	if errors.Is(err, fs.ErrNotExist) {
@@ -71,4 +74,15 @@ func (s blobService) ReadBlob(ctx context.Context, request *v1.ReadBlobRequest, 
 		_, err := io.Copy(w, file)
 		return err
 	})
+}
+
+// mayReadUpload keeps a job's workers, and so the nodes that have its token, to the uploads that it names.
+func (s blobService) mayReadUpload(caller auth.Caller, digest string) bool {
+	if caller.Role != auth.Worker {
+		return true
+	}
+	name, _ := id.ParseJob(caller.Job)
+	var spec v1.JobSpec
+	_, err := s.jobs.store.Get(job.SpecKey(name.Number), &spec)
+	return err == nil && slices.ContainsFunc(jobfile.Stages(&spec), func(stage *v1.StageSpec) bool { return slices.Contains(jobfile.Uploads(stage), digest) })
 }

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strconv"
@@ -188,7 +189,7 @@ func (s jobService) RetryJob(ctx context.Context, request *v1.RetryJobRequest) (
 		}
 		reply, err := s.ask(rm.Retry{Saved: saved, Credentials: credentials})
 		response.Job = reply.Job
-		return err
+		return cmp.Or(err, s.cancelIfRemoved(saved.Job.User.Name, "an administrator"))
 	})
 }
 

@@ -73,11 +73,19 @@ func Restore(ctx context.Context, path, dir string) (err error) {
 	if err != nil {
 		return fmt.Errorf("cannot restore %s: %w", path, cmp.Or(context.Cause(ctx), err))
 	}
-	if err := markRestored(filepath.Join(dir, restoringFile), made); err != nil {
+	if err := cmp.Or(markRestored(filepath.Join(dir, restoringFile), made), flushDisk(dir)); err != nil {
 		return err
 	}
-	unix.Sync()
 	return cmp.Or(os.Rename(filepath.Join(dir, restoringFile), filepath.Join(dir, storeFile)), atomicfile.SyncDir(dir))
+}
+
+func flushDisk(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return unix.Syncfs(int(dir.Fd()))
 }
 
 func contents(dir string) (names []string, err error) {

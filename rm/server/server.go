@@ -120,14 +120,15 @@ func Run(ctx context.Context, c Config) error {
 
 // resume does what must come before the first call: the saved jobs' tokens are good once it returns.
 func (m *manager) resume(saved rm.Saved) error {
-	checked := map[string]bool{}
+	users := map[string]bool{}
 	for _, j := range saved.Jobs {
-		user := j.Job.User.Name
-		// A crash may have come between the removal of a user and the end of their jobs.
-		if _, err := m.auth.User(user); err != nil && !checked[user] {
-			m.dispatcher.Post(rm.CancelAll{User: user, By: "the removal of its user"})
+		users[j.Job.User.Name] = true
+	}
+	// A crash may have come between the removal of a user and the end of their jobs.
+	for user := range users {
+		if err := m.cancelIfRemoved(user, "the removal of its user"); err != nil {
+			return err
 		}
-		checked[user] = true
 	}
 	if _, err := m.dispatcher.Ask(rm.Settle{}); err != nil {
 		return err
