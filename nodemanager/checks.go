@@ -2,7 +2,6 @@ package nodemanager
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
@@ -59,7 +58,7 @@ func (c *checks) checkHost() {
 	defer cancel()
 	checked := route.Checked{Check: "containerd"}
 	if err := c.runtime.Check(ctx); err != nil {
-		checked.Problem = fmt.Sprintf("containerd does not answer: %v", err)
+		checked.Problem = err.Error()
 	}
 	c.post(checked)
 }

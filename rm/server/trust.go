@@ -38,7 +38,7 @@ func certify(c Config) (certificate tls.Certificate, where client.Config, err er
 		certificate, where.CA, err = c.TLS.load(host)
 		return certificate, where, err
 	}
-	ca, err := pki.SelfSigned(filepath.Join(c.Dir, "ca.key"), "Bobbin CA")
+	ca, err := pki.SelfSigned(filepath.Join(c.Dir, caKeyFile), "Bobbin CA")
 	if err != nil {
 		return certificate, where, err
 	}
