@@ -2,7 +2,6 @@ package nodemanager
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
@@ -25,7 +24,7 @@ type HealthScript struct {
 // checks tells the core what is wrong with the node.
 type checks struct {
 	effects
-	dir     string
+	disks   *disks
 	runtime *containerd.Runtime
 	script  HealthScript
 	// checking keeps an older result from being posted after a newer one.
@@ -54,12 +53,12 @@ func (c *checks) runScript() {
 func (c *checks) checkHost() {
 	c.checking.Lock()
 	defer c.checking.Unlock()
-	c.post(route.Checked{Check: "disk", Problem: health.Disk(c.dir)})
+	c.disks.checkState()
 	ctx, cancel := context.WithTimeout(c.ctx, containerdPatience)
 	defer cancel()
 	checked := route.Checked{Check: "containerd"}
 	if err := c.runtime.Check(ctx); err != nil {
-		checked.Problem = fmt.Sprintf("containerd does not answer: %v", err)
+		checked.Problem = err.Error()
 	}
 	c.post(checked)
 }

@@ -309,10 +309,6 @@ func (n *node) launch(spec Spec) error {
 	return err
 }
 
-func (n *node) launchAndRemove(spec Spec) error {
-	return errors.Join(n.launch(spec), n.Remove(n.t.Context(), spec.ID))
-}
-
 func TestShimDies(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)

@@ -29,15 +29,20 @@ func Programs(dir string) (string, error) {
 	if built := os.Getenv("BOBBIN_E2E_BIN"); built != "" {
 		return filepath.Abs(built)
 	}
+	return dir, Build(dir)
+}
+
+// Build builds the programs into dir, with further flags of `go build`.
+func Build(dir string, flags ...string) error {
 	module, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
 	if err != nil {
-		return "", fmt.Errorf("find the source: %w", err)
+		return fmt.Errorf("find the source: %w", err)
 	}
-	build := exec.Command(filepath.Join(strings.TrimSpace(string(module)), "scripts", "build"), dir)
+	build := exec.Command(filepath.Join(strings.TrimSpace(string(module)), "scripts", "build"), slices.Concat([]string{dir}, flags)...)
 	if output, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build the programs: %w\n%s", err, output)
+		return fmt.Errorf("build the programs: %w\n%s", err, output)
 	}
-	return dir, nil
+	return nil
 }
 
 // Eventually repeats try until it succeeds, and returns its last error after Patience.
