@@ -33,9 +33,9 @@ var breaks = []struct{ name, file, right, wrong, complaint string }{
 		"started twice|thrown away",
 	},
 	{
-		"launch-forgotten", "nodemanager/recovery.go",
-		"claimed := claims(saved, entries)",
-		"for _, c := range containers { _ = runtime.Remove(ctx, c) }; saved.Containers, containers = nil, nil; claimed := claims(saved, entries)",
+		"launched-twice", "nodemanager/launcher.go",
+		"err = l.runtime.Start(l.ctx, a.Attempt)",
+		"r, id := l.runtime, a.Attempt; r.Start(ctx, id); r.Wait(ctx, id); r.Remove(ctx, id); r.Create(ctx, spec); err = r.Start(ctx, id)",
 		"started twice",
 	},
 	{

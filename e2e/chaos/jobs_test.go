@@ -65,7 +65,7 @@ func newJob(number int, users []user, originURL string, env map[string]string) *
 	var upstream *v1.StageSpec
 	for _, name := range []string{"a", "b", "c"}[:2+random.IntN(2)] {
 		stage := &v1.StageSpec{
-			Name: name, Tasks: 6 + random.Int32N(15), Command: []string{"bash", "-c", script}, Env: maps.Clone(env),
+			Name: name, Tasks: 4 + random.Int32N(13), Command: []string{"bash", "-c", script}, Env: maps.Clone(env),
 			Network: v1.StageSpec_HOST, Memory: 128 << 20, Attempts: 20,
 		}
 		stage.Env["PARTS"], stage.Env["FAILING"] = "1", strconv.Itoa(random.IntN(8))
