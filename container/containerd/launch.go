@@ -33,6 +33,7 @@ func (r *Runtime) Create(ctx context.Context, spec Spec) error {
 	if err := spec.check(); err != nil {
 		return err
 	}
+	go r.primeCgroups()
 	if spec.Root {
 		spec.UID, spec.GID, spec.User = 0, 0, "root"
 	}

@@ -104,6 +104,8 @@ type Runtime struct {
 	host    host
 	changes *changes
 	bridge  network.Bridge
+	// priming is held while primeCgroups waits.
+	priming sync.Mutex
 	// unstarted holds the IDs that this Runtime has created, and has yet to start or kill.
 	unstarted sync.Map
 	// images holds a *preparedImage for each name that has been used.
