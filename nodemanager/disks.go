@@ -110,6 +110,20 @@ func (d *disks) measure(path string) {
 	}
 }
 
+// measureSpace is for a directory that is in use. It looks closer only when the disk is nearly full.
+func (d *disks) measureSpace(path string) {
+	const plenty = 256 << 20
+	d.measuring.Lock()
+	space := d.dirs[path].Space()
+	if space.Free >= plenty {
+		d.post(space)
+	}
+	d.measuring.Unlock()
+	if space.Free < plenty {
+		d.measure(path)
+	}
+}
+
 func (d *disks) perform(output localizer.Output) {
 	switch o := output.(type) {
 	case localizer.Inspect:

@@ -3,6 +3,7 @@ package nodemanager
 import (
 	"context"
 	"log/slog"
+	"os"
 
 	"github.com/bobbin-run/bobbin/api/failure"
 	"github.com/bobbin-run/bobbin/api/source"
@@ -69,8 +70,10 @@ type download struct {
 
 func (d *download) run(ctx context.Context) localizer.Fetched {
 	entry := d.order.Entry
-	// This also mends a cache directory that has just been deleted.
-	d.disks.measure(entry.Dir)
+	if _, err := os.Stat(d.disks.dirs[entry.Dir].Staging()); err != nil {
+		// This mends a cache directory that has just been deleted.
+		d.disks.measure(entry.Dir)
+	}
 	var result fetch.Result
 	content, err := d.disks.dirs[entry.Dir].Fill(entry, d.uid(), func(staging string) (content *localizer.Content, err error) {
 		if result, err = d.fill(ctx, staging); err != nil || result.Unchanged {
@@ -149,7 +152,7 @@ func (d *download) heartbeat(p fetch.Progress) {
 }
 
 func (d *download) askForRoom(ctx context.Context, total int64) error {
-	d.disks.measure(d.order.Entry.Dir)
+	d.disks.measureSpace(d.order.Entry.Dir)
 	d.post(localizer.NeedRoom{Entry: d.order.Entry.ID, Total: total})
 	select {
 	case <-ctx.Done():

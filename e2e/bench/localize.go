@@ -78,7 +78,7 @@ func (b *bench) gzip() error {
 func (b *bench) gzipWithoutIgzip() error {
 	r := b.tarRace("P3: one cold tar.gz, without `igzip`", "env.tar.gz", "-z", 1.4)
 	r.path = filepath.Join(b.dir, "path")
-	err := shell(b.ctx, b.dir, `mkdir "$1"; ln -s $(command -v containerd containerd-shim-runc-v2 runc) "$1"`, r.path)
+	err := shell(b.ctx, b.dir, `mkdir "$1"; ln -s $(command -v containerd containerd-shim-runc-v2 runc mkfs.ext4) "$1"`, r.path)
 	if err != nil {
 		return err
 	}

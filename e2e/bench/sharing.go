@@ -55,8 +55,9 @@ func (b *bench) sharedWarm() error {
 	}
 	const peer = "`true` with no resource"
 	b.report(
-		growth("P2: the same job again", times[0].Seconds(), times[1].Seconds(), "s", peer, 1.1),
-		growth("P2: the same, with `true` for Python", times[2].Seconds(), times[1].Seconds(), "s", peer, 1.1),
+		growth("P2: the same job again, running `true`", times[2].Seconds(), times[1].Seconds(), "s", peer, 1.1),
+		// A job with no resource cannot start this Python, so the goal cannot be tried with it.
+		row{work: "P2: the same job again, starting Python", ours: fmt.Sprintf("%.4g s", times[0].Seconds())},
 		row{work: "P2: body bytes", ours: fmt.Sprint(most.bytes), goal: "none", met: most.bytes == 0},
 	)
 	return nil

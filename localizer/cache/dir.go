@@ -122,11 +122,15 @@ func (d *Dir) prepare() error {
 
 // Measure reports the disk's space, and whether the directory can be written.
 func (d *Dir) Measure() localizer.Measured {
-	m := localizer.Measured{Dir: d.Path}
 	if err := d.probe(); err != nil && !isFull(err) {
-		m.Problem = err.Error()
-		return m
+		return localizer.Measured{Dir: d.Path, Problem: err.Error()}
 	}
+	return d.Space()
+}
+
+// Space is Measure without the trial write, which costs as much as a small download.
+func (d *Dir) Space() localizer.Measured {
+	m := localizer.Measured{Dir: d.Path}
 	var stat unix.Statfs_t
 	if err := unix.Statfs(d.Path, &stat); err != nil {
 		m.Problem = err.Error()
