@@ -142,8 +142,15 @@ func (s *Service) addEntry(r *resource) {
 	r.download = nil
 	s.index(r)
 	s.makeIdle(r)
-	s.setOrigin(r, Origin{d.leader.origin, d.result.Version})
+	s.noteOrigin(r, d)
 	s.deliver(d, waiters, r, false)
+}
+
+// noteOrigin remembers what a download found. A job's pinned version may be older than the one remembered.
+func (s *Service) noteOrigin(entry *resource, d *download) {
+	if origin := d.leader.origin; d.pin == nil || entry.tracker.entries[entry.Entry.key(origin)] == nil {
+		s.setOrigin(entry, Origin{origin, d.result.Version})
+	}
 }
 
 func (s *Service) mergeDownload(r *resource) {
@@ -156,7 +163,7 @@ func (s *Service) mergeDownload(r *resource) {
 		}
 	} else {
 		existing = r.tracker.entries[r.Entry.key(r.Digest)]
-		s.setOrigin(existing, Origin{origin, r.result.Version})
+		s.noteOrigin(existing, r.download)
 		s.discard(r)
 	}
 	s.deliver(r.download, waiters, existing, true)

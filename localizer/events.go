@@ -25,6 +25,11 @@ type (
 		Holder  string
 		Entries []string
 	}
+	// Launched says that a holder no longer waits for its gang.
+	Launched struct {
+		event
+		Holder string
+	}
 	// Release ends a holder's holds and waits.
 	Release struct {
 		event
@@ -122,7 +127,7 @@ type (
 		Entries   []Entry
 		Resources []*v1.ResourceStatus
 	}
-	// Failed ends a container's localization. It holds nothing.
+	// Failed ends a container's localization. It holds nothing, unless it is a gang's member that was Ready.
 	Failed struct {
 		Container string
 		Failure   *v1.Failure

@@ -19,6 +19,8 @@ type request struct {
 	wants      []*want
 	// ready is set once the holder may use its entries.
 	ready bool
+	// gang is set until a member of one is launched.
+	gang string
 	// unclaimed are the wants that may need a runner, by lane.
 	unclaimed [lanes][]*want
 	// yielded are the requests that let go of their room for this one, youngest first.
@@ -50,7 +52,7 @@ func (s *Service) localize(a *v1.Assignment) {
 	if s.requests[a.Attempt] != nil {
 		return
 	}
-	q := &request{name: a.Attempt, assignment: a, job: s.job(a.Job, a.User.GetName())}
+	q := &request{name: a.Attempt, assignment: a, gang: gangOf(a), job: s.job(a.Job, a.User.GetName())}
 	s.requests[q.name] = q
 	s.localizing = append(s.localizing, q)
 	for _, pin := range a.Pins {
@@ -59,6 +61,12 @@ func (s *Service) localize(a *v1.Assignment) {
 	for _, spec := range a.Resources {
 		scope := source.ScopeOf(spec, q.job.user, a.Job)
 		q.wants = append(q.wants, &want{request: q, spec: spec, scope: scope, origin: source.OriginKey(spec)})
+	}
+	// The manager ignores a node that it has given no work, so new work is a reason to ask again.
+	for _, w := range q.wants {
+		if status := q.job.statuses[w.origin]; status != nil && status.repeated {
+			status.proposed = false
+		}
 	}
 	s.resolveAll(q)
 }

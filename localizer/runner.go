@@ -94,8 +94,9 @@ func (q *request) nextUnclaimed(l lane) *want {
 
 func (s *Service) claim(w *want) {
 	r := w.resource
-	// The job may have been given a version, or another one, since the want was queued.
-	if r.download.key != w.downloadKey() {
+	// The job may have been given a version, or another one, since the want was queued,
+	// or another download may have brought that version.
+	if r.download.key != w.downloadKey() || w.digest() != "" && s.usable(r.tracker, w.key(w.digest())) != nil {
 		s.resolve(w)
 		s.checkReady(w.request)
 		return

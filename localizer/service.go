@@ -92,6 +92,10 @@ func (s *Service) Step(now time.Time, e Event) []Output {
 		s.localize(e.Assignment)
 	case Hold:
 		s.holdExisting(e)
+	case Launched:
+		if q := s.requests[e.Holder]; q != nil {
+			q.gang = ""
+		}
 	case Release:
 		s.release(s.requests[e.Holder])
 	case Pinned:

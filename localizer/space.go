@@ -19,6 +19,8 @@ type disk struct {
 	// problem is empty while the directory works. A full one is not broken.
 	problem     string
 	total, free int64
+	// withheld is set while the manager is not told of its entries, because it was found broken.
+	withheld bool
 	// used is by entries, reserved by downloads, and freeing by entries that are being deleted.
 	used, reserved, freeing int64
 	// unmeasured is the part of reserved that still counts as free.
@@ -42,6 +44,10 @@ func (s *Service) disk(dir string) *disk { return s.disks[slices.Index(s.config.
 func (s *Service) measured(e Measured) {
 	d := s.disk(e.Dir)
 	d.total, d.free, d.problem = e.Total, e.Free, e.Problem
+	if broken := e.Problem != ""; broken != d.withheld {
+		d.withheld = broken
+		s.readvertise(d)
+	}
 	for _, r := range s.active {
 		if r.disk == d {
 			r.setUnmeasured(max(0, r.granted-max(r.written, r.beat.Bytes)))
@@ -210,6 +216,11 @@ func (s *Service) breakDeadlock() (acted bool) {
 	if s.roomMayCome() {
 		return false
 	}
+	parked, gang := s.parked(), s.oldestLocalizingGang()
+	// Parked members wait for other nodes. Only a gang that also waits here can close a circle.
+	if len(parked) > 0 && gang == "" {
+		return false
+	}
 	waitsForRoom := func(w *want) bool { return w.resource != nil && w.resource.download != nil && w.resource.blocked() }
 	oldest := s.localizing[slices.IndexFunc(s.localizing, func(q *request) bool { return slices.ContainsFunc(q.wants, waitsForRoom) })]
 	inTheWay := func(w *want) bool {
@@ -227,6 +238,10 @@ func (s *Service) breakDeadlock() (acted bool) {
 		}
 	}
 	r := oldest.wants[slices.IndexFunc(oldest.wants, waitsForRoom)].resource
+	if parked = slices.DeleteFunc(parked, func(q *request) bool { return !slices.ContainsFunc(q.wants, inTheWay) }); len(parked) > 0 {
+		s.unpark(parked, gang, oldest)
+		return false
+	}
 	r.crowdedBy = oldest.heldBytes()
 	s.refuse(r,
 		"the task's resources do not fit in the cache together (it holds %s): raise the agent's --cache-size, or make room on its disk",
@@ -249,7 +264,7 @@ func (s *Service) roomMayCome() bool {
 		return !slices.ContainsFunc(q.wants, func(w *want) bool { return w.resource == nil || w.resource.download != nil })
 	}
 	for _, q := range s.requests {
-		if len(q.wants) > 0 && holdsAll(q) {
+		if len(q.wants) > 0 && holdsAll(q) && !q.isParked() {
 			return true
 		}
 	}

@@ -61,7 +61,7 @@ func (s *Service) unindex(r *resource) {
 func (s *Service) link(r *resource, identity string) {
 	key := r.Entry.key(identity)
 	r.tracker.entries[key] = r
-	s.changed[key] = r.SourceBytes
+	s.changed[key] = r.advertisedBytes()
 }
 
 func (s *Service) unlink(r *resource, identity string) {

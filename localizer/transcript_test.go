@@ -138,7 +138,10 @@ func (s *story) event(t *testing.T, verb string, c command) Event {
 		for _, r := range a.Resources {
 			s.sources[source.OriginKey(r)] = r.Name
 		}
+		a.Gated = c.options["gang"] != ""
 		return Localize{Assignment: a}
+	case "launched":
+		return Launched{Holder: w[0]}
 	case "release":
 		return Release{Holder: w[0]}
 	case "hold":

@@ -89,12 +89,32 @@ func (s *Service) advertise() {
 	s.emit(Advertise{change})
 }
 
+func (r *resource) advertisedBytes() int64 {
+	if r.disk.withheld {
+		return gone
+	}
+	return r.SourceBytes
+}
+
+// readvertise follows a directory's breaking or mending.
+func (s *Service) readvertise(d *disk) {
+	for _, t := range s.trackers {
+		for key, r := range t.entries {
+			if r.disk == d {
+				s.changed[key] = r.advertisedBytes()
+			}
+		}
+	}
+}
+
 // Holdings lists every request that the cache can serve.
 func (s *Service) Holdings() []*v1.Holding {
 	bytes := map[string]int64{}
 	for _, t := range s.trackers {
 		for key, r := range t.entries {
-			bytes[key] = r.SourceBytes
+			if !r.disk.withheld {
+				bytes[key] = r.SourceBytes
+			}
 		}
 	}
 	var holdings []*v1.Holding

@@ -64,7 +64,7 @@ func (c *Core) report(node string, report *v1.Report) {
 // excuse keeps what fails on an unhealthy node from costing its task an attempt.
 func (c *Core) excuse(node string, report *v1.Report) *v1.Report {
 	problem := c.Nodes.Problem(node)
-	if problem == "" || report.Failure == nil || !failure.Of(report.Failure).BlamesNode {
+	if problem == "" || report.Failure.GetReason() != v1.Failure_NODE_FAULT && report.Failure.GetReason() != v1.Failure_NO_ROOM {
 		return report
 	}
 	excused := proto.CloneOf(report)

@@ -76,7 +76,12 @@ func (l *line) run(command string) {
 var onCluster = map[string]func(*line){
 	"node": func(l *line) {
 		for _, name := range l.names {
-			l.addNode(name, l.options["instance"], l.options["rack"], l.number("cpus", 1))
+			a := l.newNode(name, l.options["instance"], l.options["rack"], l.number("cpus", 1))
+			a.hello.Capacity.Gpus, a.hello.Capacity.Disk = int64(l.number("gpus", 0)), int64(l.number("disk", 0))<<30
+			if zone := l.options["zone"]; zone != "" {
+				a.hello.Labels = map[string]string{"zone": zone}
+			}
+			l.connect(a)
 		}
 	},
 	"pool": func(l *line) {
@@ -88,7 +93,13 @@ var onCluster = map[string]func(*line){
 		l.config.MaxQueued = l.number("jobs", 0)
 		l.restart()
 	},
-	"submit":  func(l *line) { l.reply(l.submit(cmp.Or(l.options["user"], "ann"), l.input, false)) },
+	"submit": func(l *line) { l.reply(l.submit(cmp.Or(l.options["user"], "ann"), l.input, false)) },
+	"fill": func(l *line) {
+		for range l.number("jobs", 0) {
+			l.must(l.submit("ann", "", false).Err)
+		}
+		l.lines = nil
+	},
 	"dry-run": func(l *line) { l.status(l.submit("ann", l.input, true).Job) },
 	"restart": func(l *line) { l.restart() },
 	"advance": func(l *line) {
@@ -101,6 +112,11 @@ var onCluster = map[string]func(*line){
 var onNode = map[string]func(*line, *agent){
 	"connect":    func(l *line, a *agent) { l.connect(a) },
 	"disconnect": func(l *line, a *agent) { l.disconnect(a) },
+	"drain": func(l *line, a *agent) {
+		l.reply(l.step(rm.Drain{Node: a.hello.Name, Within: time.Duration(l.number("seconds", 3600)) * time.Second}))
+	},
+	"resume": func(l *line, a *agent) { l.reply(l.step(rm.Resume{Node: a.hello.Name})) },
+	"remove": func(l *line, a *agent) { l.reply(l.step(rm.RemoveNode{Node: a.hello.Name})) },
 	// A slow node confirms kills and cleanups only on "answer".
 	"slow":   func(_ *line, a *agent) { a.slow = true },
 	"answer": func(l *line, a *agent) { l.answer(a) },

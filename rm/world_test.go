@@ -180,14 +180,18 @@ func (c *container) success(digest string) *v1.Report {
 	return &v1.Report{Attempt: c.Attempt, Phase: v1.Report_DONE, Output: output}
 }
 
-// addNode gives the node 4 GiB for each CPU.
 func (w *world) addNode(name, instance, rack string, cpus int) {
+	w.connect(w.newNode(name, instance, rack, cpus))
+}
+
+// newNode gives the node 4 GiB for each CPU.
+func (w *world) newNode(name, instance, rack string, cpus int) *agent {
 	a := &agent{containers: map[string]*container{}, jobs: map[string]bool{}, hello: &v1.Hello{
 		Name: name, Instance: instance, Rack: rack, Peer: &v1.Peer{Node: name, Address: name + ":7341"},
 		Capacity: &v1.Capacity{CpuMillis: int64(cpus) * 1000, Memory: int64(cpus) << 32},
 	}}
 	w.agents = append(w.agents, a)
-	w.connect(a)
+	return a
 }
 
 func (w *world) connect(a *agent) {

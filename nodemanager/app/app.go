@@ -167,8 +167,12 @@ func (c *Core) application(job string) *application {
 func (c *Core) admit(assignment *v1.Assignment) {
 	a := c.application(assignment.Job)
 	a.containers[assignment.Attempt] = true
-	if a.record == nil {
+	// A record made from an adopted container has no token.
+	if a.record == nil || a.record.JobToken == "" && assignment.JobToken != "" {
 		a.record = &v1.ApplicationRecord{Job: a.job, User: assignment.User.GetName(), JobToken: assignment.JobToken}
+		if a.saved {
+			c.emit(statemachine.Record{Key: RecordPrefix + a.job, Value: a.record})
+		}
 	}
 	if a.state != running {
 		c.emit(Kill{assignment.Attempt})

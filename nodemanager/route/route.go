@@ -165,7 +165,7 @@ func (c *Core) fromContainer(output container.Output) {
 	case container.Release:
 		c.post(localizer.Release{Holder: o.ID})
 	case container.Launch:
-		c.post(app.Launching{Job: o.Assignment.Job})
+		c.post(app.Launching{Job: o.Assignment.Job}, localizer.Launched{Holder: o.Assignment.Attempt})
 		c.emit(o)
 	case container.Report:
 		c.sendReport(o.Report)

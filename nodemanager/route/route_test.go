@@ -99,6 +99,7 @@ func (s *story) play(t *testing.T, d *datadriven.TestData) []Output {
 		"pin":           &v1.ManagerMessage{Kind: &v1.ManagerMessage_Pin{Pin: s.pin}},
 		"finish":        &v1.ManagerMessage{Kind: &v1.ManagerMessage_FinishJob{FinishJob: job}},
 		"connect":       Connected{},
+		"expel":         Expelled{},
 		"tick":          Tick{},
 		"runtime-down":  Checked{Check: "containerd", Problem: "containerd does not answer"},
 		"fetched":       localizer.Fetched{Entry: s.fetch.Entry.ID, Version: "1", Content: localizer.Content{Digest: "sha256:1"}},
@@ -119,6 +120,12 @@ func assignmentOf(id string, d *datadriven.TestData) *v1.Assignment {
 	a := &v1.Assignment{Attempt: id, Job: job, User: &v1.User{Name: "ann"}, Gated: d.HasArg("gated")}
 	if !d.HasArg("no-command") {
 		a.Command = []string{"true"}
+	}
+	if d.HasArg("gpu") {
+		a.Capacity = &v1.Capacity{Gpus: 1}
+	}
+	if d.HasArg("token") {
+		a.JobToken = "token"
 	}
 	if d.HasArg("env") {
 		a.Resources = []*v1.Resource{{Name: "env", Source: "https://example.org/env", Visibility: v1.Resource_APPLICATION}}
@@ -141,7 +148,7 @@ func (s *story) describe(output Output) string {
 	case *v1.AgentMessage:
 		return s.describeMessage(o)
 	case container.Launch:
-		return fmt.Sprintf("launch %s entries=%d", o.Assignment.Attempt, len(o.Entries))
+		return strings.TrimSpace(fmt.Sprintf("launch %s entries=%d %s", o.Assignment.Attempt, len(o.Entries), strings.Join(o.Devices, " ")))
 	case container.Watch:
 		return "watch " + o.Assignment.Attempt
 	case container.Stop:

@@ -131,11 +131,45 @@ func (j *Job) withdraw(a *attempt, why *v1.Failure) {
 // After a retry, those may also be readers that did without, because the task's failure was tolerated.
 func (j *Job) checkRecomputed(a *attempt) {
 	t := a.task
-	earlier := t.find(func(other *attempt) bool { return other.Withdrawn })
+	earlier := t.lastWithdrawn()
 	if earlier == nil && j.record.Round == 0 || earlier != nil && earlier.Output.GetDigest() == a.Output.GetDigest() {
 		return
 	}
-	why := failure.New(v1.Failure_INPUT_LOST, "%s ran again, and its output differs from the one that this attempt read", j.taskID(t))
+	j.outdateReaders(t, failure.New(v1.Failure_INPUT_LOST, "%s ran again, and its output differs from the one that this attempt read", j.taskID(t)))
+}
+
+// unread replaces the digest of a withdrawn output once no reader of it counts. Any new output differs from it.
+const unread = "unread"
+
+// dropAbandoned reruns the readers of withdrawn outputs that will not be made again, and reports whether there were any.
+func (j *Job) dropAbandoned(s *stage) (dropped bool) {
+	// A broken stage fails the job, and a retry may yet make the same output.
+	if s.broken() {
+		return false
+	}
+	abandoned := s.abandoned
+	s.abandoned = nil
+	for _, t := range abandoned {
+		earlier := t.lastWithdrawn()
+		if !t.givenUp() || earlier.Output.GetDigest() == unread {
+			continue
+		}
+		earlier.Output = &v1.Output{Digest: unread, Bytes: earlier.Output.GetBytes(), Blob: earlier.Output.GetBlob()}
+		j.save(earlier)
+		j.outdateReaders(t, failure.New(v1.Failure_INPUT_LOST, "it read an output of %s that was lost, and was not made again", j.taskID(t)))
+		dropped = true
+	}
+	return dropped
+}
+
+func (t *task) lastWithdrawn() *attempt {
+	return t.find(func(a *attempt) bool { return a.Withdrawn })
+}
+
+func (t *task) givenUp() bool { return t.state == v1.Task_FAILED || t.state == v1.Task_RELEASED }
+
+// outdateReaders takes back all that has read or published a task's output.
+func (j *Job) outdateReaders(t *task, why *v1.Failure) {
 	outdate := func(reader *task) {
 		for _, attempt := range reader.attempts {
 			j.stop(attempt, why)
@@ -149,6 +183,13 @@ func (j *Job) checkRecomputed(a *attempt) {
 			outdate(e.to.task(t.index))
 		} else if e.to.counters.Running+e.to.counters.Succeeded > 0 {
 			e.to.eachTask(outdate)
+		}
+	}
+	if spec := t.stage.spec; spec.Publish != nil {
+		if copiers := j.byName[spec.Name+jobfile.PublishSuffix]; !jobfile.PublishesPerTask(spec) {
+			copiers.eachTask(outdate)
+		} else if copier := copiers.tasks[t.index]; copier != nil {
+			outdate(copier)
 		}
 	}
 }
@@ -165,6 +206,10 @@ func (j *Job) publication(a *attempt, target *v1.Publish) *v1.Publication {
 		if winner == nil {
 			return &v1.Publication{Skip: true}
 		}
+		// An attempt that came before the task's first output has written nothing.
+		p.Resumed = p.Resumed && winner.task.find(func(made *attempt) bool {
+			return made.State == succeeded && !made.Finished.AsTime().After(interrupted.Assigned.AsTime())
+		}) != nil
 		p.Parts = []*v1.Publication_Part{{Whole: true, Blob: winner.Output.GetBlob()}}
 		return p
 	}

@@ -84,6 +84,16 @@ func (j *Job) avoided() (nodes []string) {
 	return nodes
 }
 
+// reallyAvoided leaves out what the scheduler overrides. A job that has ended must not look at the cluster.
+func (j *Job) reallyAvoided() []string {
+	avoided := j.avoided()
+	if len(avoided) == 0 || j.Decided() {
+		return nil
+	}
+	usable := slices.DeleteFunc(j.env.Cluster.Nodes(), func(n scheduler.Node) bool { return n.Away != "" })
+	return scheduler.Avoided(avoided, len(usable))
+}
+
 func (s *stage) readsByIndex() bool { return slices.ContainsFunc(s.upstream, edge.byIndex) }
 
 func (s *stage) parallelRoom() int {

@@ -233,7 +233,7 @@ func (j *Job) Release(names []string) error {
 	for _, name := range ordered {
 		if t := j.byName[name.Stage].task(name.Index); !t.released {
 			j.update(t, func() { t.released = true })
-			j.record.ReleasedTasks, j.unsaved = append(j.record.ReleasedTasks, name.String()), true
+			j.saveRelease(name)
 			for _, a := range t.attempts {
 				j.stop(a, failure.New(v1.Failure_CANCELLED, "its task was released"))
 			}

@@ -20,7 +20,7 @@ func (j *Job) advance() {
 		changed = false
 		for _, s := range j.stages {
 			revived, restarted := len(s.lost) > 0 && j.reviveProducers(s), j.restartGang(s)
-			changed = changed || revived || restarted
+			changed = j.dropAbandoned(s) || changed || revived || restarted
 		}
 	}
 	if j.working() {

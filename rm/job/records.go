@@ -40,7 +40,7 @@ func Key(number int) string { return JobPrefix + newestFirst(number) }
 // SpecKey is where a job's JobSpec is.
 func SpecKey(number int) string { return SpecPrefix + newestFirst(number) }
 
-// AttemptPrefix is where a job's AttemptRecords are.
+// AttemptPrefix is where a job's AttemptRecords are. One that has only the ID of a task marks that task as released.
 func AttemptPrefix(number int) string { return "attempt/" + newestFirst(number) + "/" }
 
 // PinPrefix is where a job's PinRecords are.
@@ -91,15 +91,18 @@ func Restore(env *Env, saved Saved) *Job {
 	for _, record := range saved.Pins {
 		j.pins[record.Pin.SourceKey] = record
 	}
+	// Older managers kept the releases in the job's record.
 	for _, name := range j.record.ReleasedTasks {
-		released, _ := id.ParseTask(name)
-		t := j.byName[released.Stage].task(released.Index)
-		j.update(t, func() { t.released = true })
+		j.restoreRelease(name)
 	}
 	// Keys sort attempt 10 before attempt 2.
 	slices.SortStableFunc(saved.Attempts, func(a, b *v1.AttemptRecord) int { return cmp.Compare(len(a.Attempt.Id), len(b.Attempt.Id)) })
 	for _, record := range saved.Attempts {
-		name, _ := id.ParseAttempt(record.Attempt.Id)
+		name, isAttempt := id.ParseAttempt(record.Attempt.Id)
+		if !isAttempt {
+			j.restoreRelease(record.Attempt.Id)
+			continue
+		}
 		t := j.byName[name.Task.Stage].task(name.Task.Index)
 		j.update(t, func() { j.adopt(t, record) })
 	}
@@ -142,6 +145,16 @@ func (j *Job) save(a *attempt) {
 }
 
 func (j *Job) saveSpec() { j.emit(statemachine.Record{Key: SpecKey(j.id.Number), Value: j.spec}) }
+
+func (j *Job) saveRelease(name id.Task) {
+	j.emit(statemachine.Record{Key: AttemptPrefix(j.id.Number) + name.String(), Value: &v1.AttemptRecord{Attempt: &v1.Attempt{Id: name.String()}}})
+}
+
+func (j *Job) restoreRelease(name string) {
+	released, _ := id.ParseTask(name)
+	t := j.byName[released.Stage].task(released.Index)
+	j.update(t, func() { t.released = true })
+}
 
 func (j *Job) index() {
 	number := wrapperspb.Int64(int64(j.id.Number))

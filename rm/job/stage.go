@@ -44,6 +44,8 @@ type stage struct {
 	charged int
 	// lost are the committed attempts whose outputs are gone, and that nobody has needed since.
 	lost []*attempt
+	// abandoned are the tasks that were given up after an output of theirs was withdrawn.
+	abandoned []*task
 	// unneeded spares each event a search of lost, until that or the consumers' pending tasks grow.
 	unneeded bool
 	// durations are of some attempts that succeeded.

@@ -60,7 +60,7 @@ func (j *Job) current(a *attempt) bool { return a.record.Round == j.record.Round
 func (t *task) doomed() bool {
 	return slices.ContainsFunc(t.stage.upstream, func(e edge) bool {
 		producer := e.from.tasks[t.index]
-		return e.byIndex() && producer != nil && (producer.state == v1.Task_FAILED || producer.state == v1.Task_RELEASED)
+		return e.byIndex() && producer != nil && producer.givenUp()
 	})
 }
 
@@ -105,6 +105,9 @@ func (j *Job) update(t *task, change func()) {
 	}
 	if t.state == v1.Task_PENDING && before != t.state {
 		s.needInputs()
+	}
+	if t.givenUp() && t.lastWithdrawn() != nil {
+		s.abandoned = append(s.abandoned, t)
 	}
 	j.unblocked = j.unblocked || t.state != before && t.state != v1.Task_RUNNING
 	if t.state == before || !ended(before) && !ended(t.state) {

@@ -29,7 +29,7 @@ func (j *Job) eachTask(visit func(*task)) {
 // View returns a copy of the job as the API shows it.
 func (j *Job) View() *v1.Job {
 	view := proto.CloneOf(j.summary)
-	view.Stages, view.Counters, view.Progress, view.Waiting, view.AvoidedNodes = nil, &v1.Counters{}, 0, "", j.avoided()
+	view.Stages, view.Counters, view.Progress, view.Waiting, view.AvoidedNodes = nil, &v1.Counters{}, 0, "", j.reallyAvoided()
 	partial := map[*stage]float64{}
 	for _, a := range j.claimedAttempts() {
 		if a.live() && a == a.task.furthest() {
