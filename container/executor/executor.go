@@ -161,7 +161,8 @@ func supervise(request Request, files map[string]*os.File, signals <-chan os.Sig
 	status = reapUntil(pid)
 	status.OutOfMemory = status.ExitCode() != 0 && KilledForMemory("/sys/fs/cgroup", "")
 	endLeftovers()
-	if err := output.finish(); err != nil && status.ExitCode() == 0 {
+	// Also for a task that failed: a log with its end missing would hide why.
+	if err := output.finish(); err != nil && !status.OutOfMemory {
 		return fault("write the task's log", err)
 	}
 	if !status.OutOfMemory && disk.ranOut(status, files[logfile.StreamFiles[1]]) {

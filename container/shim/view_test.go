@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
 const describeSelf = `exec 2>&1; id; umask; cat /proc/self/limits /proc/self/timerslack_ns
@@ -20,10 +22,10 @@ cd /proc/self/ns; for ns in *; do echo "$ns $(readlink $ns)"; done`
 func TestTasksSeeTheSameAsUnderTheStockShim(t *testing.T) {
 	n := newNode(t)
 	stock := n.connect(stockShim)
-	for _, hostNetwork := range []bool{false, true} {
+	for _, network := range []v1.StageSpec_Network{v1.StageSpec_NONE, v1.StageSpec_HOST} {
 		view := func(r *runner) []string {
 			spec := shell(describeSelf)
-			spec.HostNetwork = hostNetwork
+			spec.Network = network
 			return strings.Split(nameNamespaces(r.output(spec)), "\n")
 		}
 		ours, theirs := view(n.runner), view(stock)

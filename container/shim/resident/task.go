@@ -5,6 +5,8 @@ package resident
 import (
 	"errors"
 	"os"
+	"path/filepath"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -80,6 +82,12 @@ func (t *task) create(r *taskapi.CreateTaskRequest, lockedMemory unix.Rlimit) (e
 	}
 	pid, err := process.Pid()
 	if err != nil {
+		return err
+	}
+	// The stock shim has this file too, and tools look for it.
+	if err := os.WriteFile(filepath.Join(r.Bundle, "init.pid"), []byte(strconv.Itoa(pid)), 0o644); err != nil {
+		_ = process.Signal(unix.SIGKILL) // it may have ended
+		_, _ = process.Wait()
 		return err
 	}
 	t.pid.Store(uint32(pid))
