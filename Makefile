@@ -18,7 +18,7 @@ GO := env go
 TOOL = $(GO) tool -modfile=tools/$(1).mod $(1)
 GO_TEST_AS_ROOT := $(GO) test -exec "'$(CURDIR)/scripts/as-root'" -count=1 -timeout 30m
 
-.PHONY: build demo test-needs test test-containerd2 sim chaos chaos-breaks lint generate bench clean
+.PHONY: build demo test-needs test test-cgroup2 test-containerd2 sim chaos chaos-breaks lint generate bench clean
 
 build:
 	@scripts/install-packages build
@@ -47,6 +47,13 @@ test-containerd2:
 
 # make sim SEEDS=100000
 SEEDS ?= 10000
+# The guest is emulated and slow, so by default it runs the scripts that depend most on cgroups.
+GUEST_SCRIPTS ?= run_failures|run_interrupted|daemon_restarts|images|leak_check
+test-cgroup2: build
+	@scripts/install-packages run test guest
+	$(GO) test -c -o .build/e2e.test ./e2e
+	cd e2e && ../scripts/as-root ../scripts/in-guest env BOBBIN_E2E_BIN=../bin ../.build/e2e.test -test.parallel 1 -test.run 'TestScripts/^($(GUEST_SCRIPTS))$$'
+
 sim:
 	$(GO) test -count=1 -timeout 0 ./e2e/sim -v -seeds $(SEEDS) $(ARGS)
 

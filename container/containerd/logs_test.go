@@ -115,6 +115,9 @@ func TestFullDisk(t *testing.T) {
 	equal(t, "what the leak check finds", strings.Join(mounts, "\n"), "mount "+disk+" (tmpfs)")
 
 	n := newNode(t, func(c *Config) { c.Dir = disk })
+	failing := n.shell("head -c 20000000 /dev/zero; exit 3")
+	wantFailure(t, n.wait(n.start(failing)), v1.Failure_NO_ROOM, 0, "")
+	must(t, n.Remove(t.Context(), failing.ID))
 	wantFailure(t, n.wait(n.start(n.shell("head -c 20000000 /dev/zero"))), v1.Failure_NO_ROOM, 0, "")
 	wantError(t, n.Create(t.Context(), n.spec("true")), v1.Failure_NO_ROOM, "no disk space")
 }
