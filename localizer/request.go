@@ -64,7 +64,7 @@ func (s *Service) localize(a *v1.Assignment) {
 	}
 	// The manager ignores a node that it has given no work, so new work is a reason to ask again.
 	for _, w := range q.wants {
-		if status := q.job.statuses[w.origin]; status != nil && status.repeated {
+		if status := q.job.statuses[w.origin]; status != nil && !status.confirmed {
 			status.proposed = false
 		}
 	}

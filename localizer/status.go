@@ -23,8 +23,6 @@ type status struct {
 	confirmed bool
 	// proposed is set once the manager has been told that this node has the version.
 	proposed bool
-	// repeated is set once it was proposed to a manager that may not know why this node has the job.
-	repeated bool
 	// awaiting are the wants that hold an entry of the unconfirmed version.
 	awaiting []*want
 }
@@ -73,7 +71,6 @@ func (s *Service) repeatProposals() {
 		statuses := s.jobs[id].statuses
 		for _, origin := range slices.Sorted(maps.Keys(statuses)) {
 			if status := statuses[origin]; !status.confirmed {
-				status.repeated = true
 				s.emit(Propose{status.pin})
 			}
 		}

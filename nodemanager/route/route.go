@@ -10,11 +10,13 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/bobbin-run/bobbin/api/failure"
 	"github.com/bobbin-run/bobbin/api/id"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 	"github.com/bobbin-run/bobbin/container"
 	"github.com/bobbin-run/bobbin/localizer"
 	"github.com/bobbin-run/bobbin/nodemanager/app"
+	"github.com/bobbin-run/bobbin/statemachine"
 )
 
 // HeartbeatInterval is how often the manager hears from an idle node.
@@ -63,6 +65,9 @@ type Core struct {
 	lastHeartbeat time.Time
 	// expelled is set while nobody will acknowledge results.
 	expelled bool
+	// discarded are the attempts whose results went unacknowledged, and whether only their record is left.
+	// Those stay until a manager has heard of them, or it might send the attempts again.
+	discarded map[string]bool
 
 	events  []Event
 	outputs []Output
@@ -72,7 +77,7 @@ type Core struct {
 func New(identity *v1.Hello, service *localizer.Service, devices []string) *Core {
 	return &Core{
 		Localizer: service, Containers: container.New(devices), Applications: app.New(),
-		identity: identity, problems: map[string]string{},
+		identity: identity, problems: map[string]string{}, discarded: map[string]bool{},
 	}
 }
 
@@ -124,6 +129,10 @@ func (c *Core) fromManager(message *v1.ManagerMessage) {
 	case *v1.ManagerMessage_Kill:
 		c.post(container.Kill{ID: m.Kill})
 	case *v1.ManagerMessage_Acknowledge:
+		if c.discarded[m.Acknowledge] {
+			c.emit(statemachine.Record{Key: container.RecordPrefix + m.Acknowledge})
+		}
+		delete(c.discarded, m.Acknowledge)
 		c.post(container.Acknowledged{ID: m.Acknowledge})
 	case *v1.ManagerMessage_Pin:
 		c.post(localizer.Pinned{Pin: m.Pin})
@@ -169,6 +178,13 @@ func (c *Core) fromContainer(output container.Output) {
 		c.emit(o)
 	case container.Report:
 		c.sendReport(o.Report)
+	case statemachine.Record:
+		attempt := strings.TrimPrefix(o.Key, container.RecordPrefix)
+		if _, discarded := c.discarded[attempt]; discarded && o.Value == nil {
+			c.discarded[attempt] = true
+		} else {
+			c.emit(o)
+		}
 	case container.Gone:
 		job, _ := id.JobOf(o.ID)
 		c.post(app.ContainerGone{Job: job.String(), Container: o.ID})
@@ -196,6 +212,9 @@ func (c *Core) sendReport(report *v1.Report) {
 		c.heartbeat()
 	}
 	if c.expelled && report.Phase == v1.Report_DONE {
+		if _, known := c.discarded[report.Attempt]; !known {
+			c.discarded[report.Attempt] = false
+		}
 		c.post(container.Acknowledged{ID: report.Attempt})
 	}
 	c.emit(&v1.AgentMessage{Kind: &v1.AgentMessage_Report{Report: report}})
@@ -220,7 +239,12 @@ func (c *Core) greet(session int) {
 	hello.Jobs, c.told.Problem, c.told.Space = c.jobs(), hello.Problem, nil
 	c.emit(Greet{session, hello})
 	// Results may be large, so the greeting only names the containers.
-	for _, report := range c.Containers.Reports() {
+	reports := c.Containers.Reports()
+	for _, attempt := range slices.Sorted(maps.Keys(c.discarded)) {
+		why := failure.New(v1.Failure_NODE_LOST, "its node was removed from the cluster")
+		reports = append(reports, &v1.Report{Attempt: attempt, Phase: v1.Report_DONE, Failure: why})
+	}
+	for _, report := range reports {
 		hello.Containers = append(hello.Containers, report.Attempt)
 		c.sendReport(report)
 	}
