@@ -20,6 +20,8 @@ const (
 	// Faults and commands come until calm. All work must be done by patience.
 	calm     = 14 * time.Second
 	patience = 10 * time.Minute
+	// maxSteps is far beyond any run that ends, and cuts short one that spins.
+	maxSteps = 20_000
 	ms       = time.Millisecond
 )
 
@@ -83,7 +85,9 @@ func simulate(seed uint64, trace io.Writer) (counts map[string]int, err error) {
 	for !finished {
 		next := heap.Pop(&w.agenda).(*appointment)
 		w.now = next.at
-		next.do()
+		if next.do(); w.steps > maxSteps {
+			w.violate(completion, "the cluster is busy and gets nowhere: %s", w.unfinished())
+		}
 	}
 	return nil, nil
 }
