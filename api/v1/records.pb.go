@@ -174,8 +174,7 @@ type JobRecord struct {
 	// How often the job was retried. Failures of earlier rounds do not count.
 	Round int32 `protobuf:"varint,5,opt,name=round,proto3" json:"round,omitempty"`
 	// The outcome of the stages, which the cleanup task is told.
-	Verdict       Job_State `protobuf:"varint,6,opt,name=verdict,proto3,enum=bobbin.v1.Job_State" json:"verdict,omitempty"`
-	ReleasedTasks []string  `protobuf:"bytes,7,rep,name=released_tasks,json=releasedTasks,proto3" json:"released_tasks,omitempty"`
+	Verdict Job_State `protobuf:"varint,6,opt,name=verdict,proto3,enum=bobbin.v1.Job_State" json:"verdict,omitempty"`
 	// When this round began.
 	Since         *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -254,13 +253,6 @@ func (x *JobRecord) GetVerdict() Job_State {
 	return Job_STATE_UNSPECIFIED
 }
 
-func (x *JobRecord) GetReleasedTasks() []string {
-	if x != nil {
-		return x.ReleasedTasks
-	}
-	return nil
-}
-
 func (x *JobRecord) GetSince() *timestamppb.Timestamp {
 	if x != nil {
 		return x.Since
@@ -268,6 +260,7 @@ func (x *JobRecord) GetSince() *timestamppb.Timestamp {
 	return nil
 }
 
+// AttemptRecord is one attempt or, if its attempt has nothing but the ID of a task, the release of that task.
 type AttemptRecord struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Attempt *Attempt               `protobuf:"bytes,1,opt,name=attempt,proto3" json:"attempt,omitempty"`
@@ -664,15 +657,14 @@ const file_api_v1_records_proto_rawDesc = "" +
 	"\x11ApplicationRecord\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\tR\x03job\x12\x12\n" +
 	"\x04user\x18\x02 \x01(\tR\x04user\x12\x1b\n" +
-	"\tjob_token\x18\x03 \x01(\tR\bjobToken\"\xbc\x02\n" +
+	"\tjob_token\x18\x03 \x01(\tR\bjobToken\"\x95\x02\n" +
 	"\tJobRecord\x12 \n" +
 	"\x03job\x18\x01 \x01(\v2\x0e.bobbin.v1.JobR\x03job\x12#\n" +
 	"\x04user\x18\x02 \x01(\v2\x0f.bobbin.v1.UserR\x04user\x12\x10\n" +
 	"\x03key\x18\x03 \x01(\tR\x03key\x127\n" +
 	"\vcredentials\x18\x04 \x03(\v2\x15.bobbin.v1.CredentialR\vcredentials\x12\x14\n" +
 	"\x05round\x18\x05 \x01(\x05R\x05round\x12.\n" +
-	"\averdict\x18\x06 \x01(\x0e2\x14.bobbin.v1.Job.StateR\averdict\x12%\n" +
-	"\x0ereleased_tasks\x18\a \x03(\tR\rreleasedTasks\x120\n" +
+	"\averdict\x18\x06 \x01(\x0e2\x14.bobbin.v1.Job.StateR\averdict\x120\n" +
 	"\x05since\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"\x98\x01\n" +
 	"\rAttemptRecord\x12,\n" +
 	"\aattempt\x18\x01 \x01(\v2\x12.bobbin.v1.AttemptR\aattempt\x12\x14\n" +

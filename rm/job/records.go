@@ -91,10 +91,6 @@ func Restore(env *Env, saved Saved) *Job {
 	for _, record := range saved.Pins {
 		j.pins[record.Pin.SourceKey] = record
 	}
-	// Older managers kept the releases in the job's record.
-	for _, name := range j.record.ReleasedTasks {
-		j.restoreRelease(name)
-	}
 	// Keys sort attempt 10 before attempt 2.
 	slices.SortStableFunc(saved.Attempts, func(a, b *v1.AttemptRecord) int { return cmp.Compare(len(a.Attempt.Id), len(b.Attempt.Id)) })
 	for _, record := range saved.Attempts {
