@@ -46,7 +46,7 @@ test-containerd2:
 	PATH='$(CONTAINERD2)':"$$PATH" $(MAKE) test PACKAGES='$(if $(filter file,$(origin PACKAGES)),$(CONTAINERD2_PACKAGES),$(PACKAGES))'
 
 # make sim SEEDS=100000
-SEEDS ?= 10000
+SEEDS ?= 100000
 # The guest is emulated and slow, so by default it runs the scripts that depend most on cgroups.
 GUEST_SCRIPTS ?= run_failures|run_interrupted|daemon_restarts|images|leak_check
 test-cgroup2: build

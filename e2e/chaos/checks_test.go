@@ -89,7 +89,7 @@ func (r *run) checkEnding(a *v1.Attempt, fails bool) error {
 		}
 	case !started, reason == v1.Failure_CANCELLED, reason == v1.Failure_ABORTED, reason == v1.Failure_INPUT_LOST:
 	case reason == v1.Failure_NODE_LOST && a.Failure.Message == "node "+a.Node+" was lost":
-	case a.Node == cramped && (reason == v1.Failure_NO_ROOM || strings.Contains(a.Failure.GetMessage(), "unhealthy: the disk")):
+	case a.Node == cramped && (reason == v1.Failure_NO_ROOM || strings.Contains(a.Failure.GetMessage(), "has less than 64 MiB free")):
 	default:
 		return fmt.Errorf("it ran, and its result was thrown away: %v", a.Failure)
 	}
