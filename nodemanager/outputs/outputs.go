@@ -6,6 +6,7 @@
 package outputs
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/gob"
 	"encoding/hex"
@@ -55,7 +56,7 @@ func (s Store) path(attempt id.Attempt) string {
 }
 
 // Keep packs a finished task's `out`. With partitions, each entry must be named for one. It can be repeated.
-func (s Store) Keep(attempt id.Attempt, out Out, partitions int32) (*v1.Output, error) {
+func (s Store) Keep(attempt id.Attempt, out Out, partitions int32) (output *v1.Output, err error) {
 	names, err := out.names()
 	if err != nil {
 		return nil, err
@@ -69,19 +70,27 @@ func (s Store) Keep(attempt id.Attempt, out Out, partitions int32) (*v1.Output, 
 	if err := os.MkdirAll(filepath.Dir(s.path(attempt)), 0o700); err != nil {
 		return nil, err
 	}
-	file, err := os.Create(s.path(attempt) + contentSuffix)
+	var parts []part
+	err = replace(s.path(attempt)+contentSuffix, func(w io.Writer) (err error) {
+		output, parts, err = pack(w, out, strconv.Itoa(attempt.Task.Index), names)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
-	output, parts, err := pack(file, out, strconv.Itoa(attempt.Task.Index), names)
-	if err = errors.Join(err, file.Close()); err != nil {
-		return nil, errors.Join(err, os.Remove(file.Name()))
-	}
-	manifest, err := os.Create(s.path(attempt) + manifestSuffix)
+	return output, replace(s.path(attempt)+manifestSuffix, func(w io.Writer) error { return gob.NewEncoder(w).Encode(parts) })
+}
+
+// replace leaves the old file whole meanwhile: a restarted agent repeats a commit whose output may already be being read.
+func replace(path string, write func(io.Writer) error) error {
+	file, err := os.Create(path + ".new")
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return output, errors.Join(gob.NewEncoder(manifest).Encode(parts), manifest.Close())
+	if err := cmp.Or(write(file), file.Close()); err != nil {
+		return errors.Join(err, os.Remove(file.Name()))
+	}
+	return os.Rename(file.Name(), path)
 }
 
 func pack(file io.Writer, out Out, index string, names []string) (*v1.Output, []part, error) {

@@ -121,6 +121,18 @@ func TestHolesCannotMakeAnOutputEndless(t *testing.T) {
 	}
 }
 
+func TestAFailedRepeatLeavesTheKeptOutput(t *testing.T) {
+	out := made(t, "a")
+	s, _ := keep(t, out, 0)
+	out.Limit = 1
+	if _, err := s.Keep(attempt, out, 0); err == nil {
+		t.Fatal("the repeat was meant to fail")
+	}
+	if got := packed(t, s, nil); got != "7 7/a" {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestEqualOutputsHaveEqualDigests(t *testing.T) {
 	_, first := keep(t, made(t, "a", "b/\xff"), 0)
 	_, second := keep(t, made(t, "b/\xff", "a"), 0)
