@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -27,6 +29,8 @@ const (
 	progressInterval = 500 * time.Millisecond
 	// Creating is bound by CPU: more at once only delays the first ones.
 	createsPerCPU = 4
+	// Removals yield the CPUs, for up to maxYield, to containers that are being launched or have run for less than youth.
+	youth, maxYield = 300 * time.Millisecond, time.Second
 )
 
 // launcher performs the effects of the container machine.
@@ -40,6 +44,7 @@ type launcher struct {
 	// checkHost finds out whether a fault is the node's.
 	checkHost func()
 	creating  *semaphore.Weighted
+	young     *atomic.Int32
 	// lives is touched only by perform.
 	lives map[string]life
 	// unrecorded are the containers that were found at the start without their records.
@@ -54,7 +59,7 @@ type life struct {
 
 func newLauncher(e effects, config Config, r *containerd.Runtime, w workers, c committer, checkHost func()) *launcher {
 	creating := semaphore.NewWeighted(int64(createsPerCPU * runtime.NumCPU()))
-	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), checkHost, creating, map[string]life{}, map[string]bool{}}
+	return &launcher{e, r, w, c, config.KillGrace, apiDir(config.Dir), checkHost, creating, new(atomic.Int32), map[string]life{}, map[string]bool{}}
 }
 
 func (l *launcher) perform(output container.Output) {
@@ -81,9 +86,16 @@ func (l *launcher) perform(output container.Output) {
 		delete(l.lives, o.ID)
 		delete(l.unrecorded, o.ID)
 		l.work.Go(func() {
+			l.yield()
 			_ = link.Persist(l.ctx, "remove "+o.ID, func() error { return l.runtime.Remove(l.ctx, o.ID) }) // ends only with the agent
 			l.tell(container.Cleaned{ID: o.ID})
 		})
+	}
+}
+
+func (l *launcher) yield() {
+	for end := time.Now().Add(maxYield); l.young.Load() > 0 && time.Now().Before(end) && l.ctx.Err() == nil; {
+		time.Sleep(10 * time.Millisecond)
 	}
 }
 
@@ -119,6 +131,9 @@ func (l *launcher) launch(alive context.Context, o container.Launch) *v1.Failure
 		l.post(container.Alive{ID: a.Attempt})
 		return failure.From(l.workers.publish(ctx, a), v1.Failure_NODE_FAULT)
 	}
+	l.young.Add(1)
+	grown := sync.OnceFunc(func() { l.young.Add(-1) })
+	defer grown()
 	spec := l.spec(o)
 	var err error
 	if spec.Secrets, err = l.workers.secrets(ctx, a); err == nil {
@@ -141,6 +156,7 @@ func (l *launcher) launch(alive context.Context, o container.Launch) *v1.Failure
 		return f
 	}
 	l.post(container.Alive{ID: a.Attempt})
+	defer time.AfterFunc(youth, grown).Stop()
 	return l.watch(alive, a)
 }
 
