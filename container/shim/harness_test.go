@@ -39,6 +39,10 @@ func TestMain(m *testing.M) {
 	if out, err := exec.Command("../../scripts/build", programs).CombinedOutput(); err != nil {
 		log.Fatalf("build the programs, which needs gcc and libseccomp-dev: %v\n%s", err, out)
 	}
+	// ctr 2.x would mix a warning about cgroup v1 into what the tests read.
+	if err := os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "1"); err != nil {
+		log.Fatal(err)
+	}
 	m.Run()
 }
 
