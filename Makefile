@@ -18,7 +18,7 @@ GO := env go
 TOOL = $(GO) tool -modfile=tools/$(1).mod $(1)
 GO_TEST_AS_ROOT := $(GO) test -exec "'$(CURDIR)/scripts/as-root'" -count=1 -timeout 30m
 
-.PHONY: build bundle install uninstall package clients test-install demo test-needs test test-cgroup2 test-containerd2 sim chaos chaos-failover chaos-breaks lint generate bench screenshot clean
+.PHONY: build bundle install uninstall package clients test-install demo test-needs test test-cgroup2 test-containerd2 sim chaos chaos-soak chaos-failover chaos-breaks lint generate bench screenshot clean
 
 build:
 	@scripts/install-packages build
@@ -91,6 +91,10 @@ sim:
 # make chaos ARGS='-seed 7'; the daemons get your BOBBIN_* variables.
 chaos: test-needs
 	$(GO_TEST_AS_ROOT) ./e2e/chaos -run TestChaos -v -faults 500 -attempts 10000 -limit 25m $(ARGS)
+
+# The same for 40 minutes, in which the manager is never killed, so that slow growth shows.
+chaos-soak: test-needs
+	$(GO_TEST_AS_ROOT) -timeout 0 ./e2e/chaos -run TestChaos -v -faults 500 -attempts 10000 -soak 40m -limit 60m $(ARGS)
 
 # The same, with a standby and three etcd members.
 chaos-failover: test-needs

@@ -2,7 +2,7 @@
 // own, while a seeded schedule of faults strikes them. The seed fixes the jobs and the faults, but
 // not how real processes interleave, so a failure keeps the daemons' logs.
 //
-//	sudo go test ./e2e/chaos -v -run Chaos [-seed N] [-faults N] [-attempts N]
+//	sudo go test ./e2e/chaos -v -run Chaos [-seed N] [-faults N] [-attempts N] [-soak DURATION]
 //	sudo go test ./e2e/chaos -v -run Failover [-seed N] [-failover-faults N]    # two managers on etcd
 package chaos
 
@@ -30,6 +30,7 @@ var (
 	seed        = flag.Uint64("seed", 1, "the seed of the jobs and the faults")
 	minFaults   = flag.Int("faults", 45, "go on until this many faults have struck")
 	minAttempts = flag.Int("attempts", 400, "go on until this many attempts have run")
+	soak        = flag.Duration("soak", 0, "go on for this long, and never kill the manager")
 	limit       = flag.Duration("limit", 8*time.Minute, "fail if that takes longer")
 )
 
@@ -88,6 +89,7 @@ type run struct {
 	*world
 	mode
 	tally tally
+	began time.Time
 }
 
 // play returns the first broken guarantee. Trouble with the test's own set-up fails t.
@@ -109,9 +111,9 @@ func play(t *testing.T, m mode, bin, dir string) (err error) {
 	if err != nil {
 		return err
 	}
-	began := time.Now()
+	r.began = time.Now()
 	memory, err := r.storm(ctx)
-	t.Logf("seed %d: in %s, %d attempts ran their program\n%s", *seed, time.Since(began).Round(time.Second), r.witness.count(), &r.tally)
+	t.Logf("seed %d: in %s, %d attempts ran their program\n%s", *seed, time.Since(r.began).Round(time.Second), r.witness.count(), &r.tally)
 	if err != nil {
 		return err
 	}
@@ -125,9 +127,10 @@ func play(t *testing.T, m mode, bin, dir string) (err error) {
 	return errors.Join(r.checkEachJobOnce(ctx), r.witness.complaint(), r.checkPeersServed(), checkFlat(t, before, after, memory))
 }
 
-// progress reaches 1 when the run has had enough of both faults and attempts.
+// progress reaches 1 when the run has had enough of faults, attempts and time.
 func (r *run) progress() float64 {
-	return min(float64(r.tally.total("faults"))/float64(r.minFaults), float64(r.witness.count())/float64(r.minAttempts))
+	return min(float64(r.tally.total("faults"))/float64(r.minFaults), float64(r.witness.count())/float64(r.minAttempts),
+		float64(time.Since(r.began))/float64(max(*soak, 1)))
 }
 
 // storm returns when the faults have ended, and every job has been checked.

@@ -127,7 +127,7 @@ func (r *run) signal(ctx context.Context, target string, signal syscall.Signal) 
 }
 
 func (r *run) kill(ctx context.Context, target string) (func() error, error) {
-	if target == "manager" && r.progress() > lastStretch {
+	if target == "manager" && (*soak > 0 || r.progress() > lastStretch) {
 		return nil, errMissed
 	}
 	_, err := r.signal(ctx, target, syscall.SIGKILL)
