@@ -80,7 +80,7 @@ func New(config Config, entries []Entry) *Service {
 			s.job(entry.Job, entry.User)
 		}
 	}
-	clear(s.changed)
+	s.changed = map[string]int64{}
 	return s
 }
 

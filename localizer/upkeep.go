@@ -53,7 +53,7 @@ func (s *Service) saveEntries() {
 	for _, id := range slices.Sorted(maps.Keys(s.unsaved)) {
 		s.emit(Save{s.unsaved[id].snapshot()})
 	}
-	clear(s.unsaved)
+	s.unsaved = map[string]*resource{}
 	s.saved = s.now
 }
 
@@ -94,7 +94,7 @@ func (s *Service) advertise() {
 			change.Added = append(change.Added, &v1.Holding{Key: key, Bytes: bytes})
 		}
 	}
-	clear(s.changed)
+	s.changed = map[string]int64{} // a cleared map would keep its largest size
 	s.withdrawn = false
 	s.emit(Advertise{change})
 }

@@ -41,23 +41,57 @@ func (d *digester) Read(p []byte) (int, error) {
 	if d.err != nil {
 		return 0, d.err
 	}
-	var n int
-	n, d.err = d.body.Read(p)
-	d.size += int64(n)
+	n, err := d.body.Read(p)
 	for rest := p[:n]; len(rest) > 0; {
-		if d.block == nil {
-			d.block = hashBlocks.Get().(*[hashBlock]byte)[:0]
+		fits := copy(d.space(), rest)
+		d.filled(fits)
+		rest = rest[fits:]
+	}
+	return n, d.note(err)
+}
+
+// WriteTo saves Read's copy: w gets the very blocks that are then hashed.
+func (d *digester) WriteTo(w io.Writer) (written int64, _ error) {
+	for d.err == nil {
+		space, n := d.space(), 0
+		var readErr error
+		for more := 0; n < len(space) && readErr == nil; n += more {
+			more, readErr = d.body.Read(space[n:])
 		}
-		fits := min(len(rest), hashBlock-len(d.block))
-		d.block, rest = append(d.block, rest[:fits]...), rest[fits:]
-		if len(d.block) == hashBlock {
-			d.handOver()
+		took, writeErr := w.Write(space[:n])
+		written += int64(took)
+		d.filled(n)
+		if _ = d.note(readErr); writeErr != nil {
+			return written, writeErr
 		}
 	}
-	if d.verify != nil && isEnd(d.err) {
-		d.err = cmp.Or(d.verify(d.finish()), d.err)
+	if isEnd(d.err) {
+		return written, nil
 	}
-	return n, d.err
+	return written, d.err
+}
+
+// space is the free part of the current block.
+func (d *digester) space() []byte {
+	if d.block == nil {
+		d.block = hashBlocks.Get().(*[hashBlock]byte)[:0]
+	}
+	return d.block[len(d.block):hashBlock]
+}
+
+func (d *digester) filled(n int) {
+	d.size += int64(n)
+	if d.block = d.block[:len(d.block)+n]; len(d.block) == hashBlock {
+		d.handOver()
+	}
+}
+
+// note takes the body's error, and returns the one to pass on.
+func (d *digester) note(err error) error {
+	if d.err = err; d.verify != nil && isEnd(err) {
+		d.err = cmp.Or(d.verify(d.finish()), err)
+	}
+	return d.err
 }
 
 func (d *digester) handOver() {

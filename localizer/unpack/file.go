@@ -10,7 +10,7 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-// content gives a file's bytes to emit, in order. Every part but the last is of whole blocks.
+// content gives a file's bytes to emit, in order.
 type content func(emit func(part []byte) error) error
 
 // contentOf reads r on the goroutine that takes the content, and has its errors explained.
@@ -30,31 +30,10 @@ func contentOf(r io.Reader, explain func(error) error) content {
 	}
 }
 
-// contentAhead is contentOf for a long r: past its first part, another goroutine reads while emit writes.
-func contentAhead(r io.Reader) content {
-	return func(emit func([]byte) error) error {
-		b := buffers.Get().(*buffer)
-		defer buffers.Put(b)
-		n, ended, err := readPart(r, b[:])
-		if err == nil {
-			err = emit(b[:n])
-		}
-		if ended || err != nil {
-			return err
-		}
-		ahead := newReadAhead(r)
-		defer ahead.stop()
-		for ahead.next() {
-			if err := emit(ahead.rest); err != nil {
-				return err
-			}
-		}
-		if isEOF(ahead.err) {
-			return nil
-		}
-		return ahead.err
-	}
-}
+// writeFunc makes a writer of a function.
+type writeFunc func(part []byte) error
+
+func (f writeFunc) Write(part []byte) (int, error) { return len(part), f(part) }
 
 // readPart is io.ReadFull, except that it keeps the end of r apart from r's own ErrUnexpectedEOF.
 func readPart(r io.Reader, part []byte) (n int, ended bool, err error) {
@@ -136,7 +115,7 @@ func (u *run) writePart(out output, path string, part []byte, offset int64) erro
 	if err := context.Cause(u.ctx); err != nil {
 		return err
 	}
-	if err := u.room.take(wholeBlocks(len(part))); err != nil {
+	if err := u.room.take(wholeBlocks(offset+int64(len(part))) - wholeBlocks(offset)); err != nil {
 		return err
 	}
 	_, err := out.WriteAt(part, offset)

@@ -21,7 +21,7 @@ type room struct {
 	refusal       error
 }
 
-func wholeBlocks(bytes int) int64 { return (int64(bytes) + blockSize - 1) &^ (blockSize - 1) }
+func wholeBlocks(bytes int64) int64 { return (bytes + blockSize - 1) &^ (blockSize - 1) }
 
 // take must succeed before bytes more are used.
 func (r *room) take(bytes int64) error {

@@ -102,23 +102,17 @@ func newReadAhead(r io.Reader) *readAhead {
 
 func (a *readAhead) Read(p []byte) (int, error) {
 	for len(a.rest) == 0 {
-		if !a.next() {
+		if a.current != nil {
+			buffers.Put((*buffer)(a.current[:bufferSize]))
+		}
+		if a.current = <-a.parts; a.current == nil {
 			return 0, a.err
 		}
+		a.rest = a.current
 	}
 	n := copy(p, a.rest)
 	a.rest = a.rest[n:]
 	return n, nil
-}
-
-// next makes the next part the rest, and reports whether there was one.
-func (a *readAhead) next() bool {
-	if a.current != nil {
-		buffers.Put((*buffer)(a.current[:bufferSize]))
-	}
-	a.current = <-a.parts
-	a.rest = a.current
-	return a.current != nil
 }
 
 // stop returns when the goroutine has ended.

@@ -33,7 +33,7 @@ func Tar(ctx context.Context, r io.Reader, dst string, o Options) (Summary, erro
 	return newRun(ctx, r, o).directory(dst, (*builder).addPlainTar)
 }
 
-// File writes r to the new file dst.
+// File writes r to the new file dst, in order. It copies nothing if r is an io.WriterTo.
 func File(ctx context.Context, r io.Reader, dst string, o Options) (Summary, error) {
 	return newRun(ctx, r, o).file(dst)
 }
@@ -46,7 +46,7 @@ type run struct {
 	ctx  context.Context
 	fail context.CancelCauseFunc
 
-	source     io.Reader
+	source     *source
 	goroutines sync.WaitGroup
 	room       room
 	tally      tally
@@ -93,7 +93,10 @@ func (u *run) file(dst string) (Summary, error) {
 	if err != nil {
 		return Summary{}, u.finish(writeError(at.path, err))
 	}
-	err = u.fillFile(out, at.path, entry{kind: kindOfFile(u.Executable)}, contentAhead(u.source))
+	err = u.fillFile(out, at.path, entry{kind: kindOfFile(u.Executable)}, func(emit func([]byte) error) error {
+		_, err := io.Copy(writeFunc(emit), u.source.reader)
+		return err
+	})
 	if err = u.finish(err); err != nil {
 		_ = parent.remove(at.name)
 		return Summary{}, err
