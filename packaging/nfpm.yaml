@@ -37,11 +37,11 @@ scripts:
 overrides:
   deb:
     depends: ["containerd (>= 1.6) | containerd.io (>= 1.6)", e2fsprogs]
-    recommends: [ca-certificates, git, isal]
+    recommends: [ca-certificates, git]
     suggests: [containernetworking-plugins, nftables]
   rpm:
     depends: ["(containerd >= 1.6 or containerd.io >= 1.6)", e2fsprogs, /bin/sh]
-    recommends: [ca-certificates, git-core, isa-l-tools]
+    recommends: [ca-certificates, git-core]
     suggests: [containernetworking-plugins, nftables]
 rpm:
   buildhost: localhost

@@ -20,11 +20,8 @@ type cluster struct {
 	manager *client.Client
 }
 
-// startCluster takes flags of `bobbin dev`, and a PATH for its daemons unless that is empty.
-func (b *bench) startCluster(path string, flags ...string) (*cluster, error) {
-	if path != "" {
-		return b.startClusterWith([]string{"PATH=" + path}, flags...)
-	}
+// startCluster takes flags of `bobbin dev`.
+func (b *bench) startCluster(flags ...string) (*cluster, error) {
 	return b.startClusterWith(nil, flags...)
 }
 
@@ -59,7 +56,7 @@ func (b *bench) prepare(input string, flags ...string) (*cluster, error) {
 	if err := b.inputs.read(b.ctx, input); err != nil {
 		return nil, err
 	}
-	return b.startCluster("", flags...)
+	return b.startCluster(flags...)
 }
 
 func (c *cluster) bobbin(args ...string) (string, error) { return c.Run(c.ctx, args...) }

@@ -50,7 +50,7 @@ func (b *bench) startUI(config string) (link string, err error) {
 }
 
 func (b *bench) smallDashboard(tab context.Context) error {
-	c, err := b.startCluster("")
+	c, err := b.startCluster()
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 const idleGoalMiB, taskGoalMiB = 40, 2.5
 
 func (b *bench) footprint() error {
-	c, err := b.startCluster("", "--cpus=1000", "--memory=1000GiB")
+	c, err := b.startCluster("--cpus=1000", "--memory=1000GiB")
 	if err != nil {
 		return err
 	}

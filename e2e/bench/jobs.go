@@ -48,7 +48,7 @@ func (b *bench) shuffle() error {
 }
 
 func (b *bench) shuffleOf(width int) (cost shuffleCost, err error) {
-	c, err := b.startCluster("", fmt.Sprint("--nodes=", nodes))
+	c, err := b.startCluster(fmt.Sprint("--nodes=", nodes))
 	if err != nil {
 		return cost, err
 	}

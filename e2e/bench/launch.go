@@ -53,7 +53,7 @@ func (b *bench) startLaunchers() (*launchers, error) {
 		return nil, err
 	}
 	l.containerd = daemon.Address()
-	if l.cluster, err = b.startCluster("", roomy...); err != nil {
+	if l.cluster, err = b.startCluster(roomy...); err != nil {
 		return nil, err
 	}
 	// The first container of each kind unpacks its root, and is not timed.

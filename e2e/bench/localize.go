@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 
 	"github.com/bobbin-run/bobbin/api/units"
@@ -21,15 +20,13 @@ type race struct {
 	goal         float64
 	// light marks a race that needs too little memory to be worth touching it first.
 	light bool
-	// path replaces the agent's PATH.
-	path string
 }
 
 func (b *bench) race(r race) error {
 	if err := b.inputs.read(b.ctx, r.input); err != nil {
 		return err
 	}
-	c, err := b.startCluster(r.path)
+	c, err := b.startCluster()
 	if err != nil {
 		return err
 	}
@@ -69,20 +66,7 @@ func (b *bench) tarRace(work, input, flag string, goal float64) race {
 }
 
 func (b *bench) gzip() error {
-	if _, err := exec.LookPath("igzip"); err != nil {
-		return fmt.Errorf("%w: install the package isal", err)
-	}
-	return b.race(b.tarRace("P3: one cold tar.gz, with `igzip`", "env.tar.gz", "-z", 2))
-}
-
-func (b *bench) gzipWithoutIgzip() error {
-	r := b.tarRace("P3: one cold tar.gz, without `igzip`", "env.tar.gz", "-z", 1.4)
-	r.path = filepath.Join(b.dir, "path")
-	err := shell(b.ctx, b.dir, `mkdir "$1"; ln -s $(command -v containerd containerd-shim-runc-v2 runc mkfs.ext4) "$1"`, r.path)
-	if err != nil {
-		return err
-	}
-	return b.race(r)
+	return b.race(b.tarRace("P3: one cold tar.gz", "env.tar.gz", "-z", 2))
 }
 
 func (b *bench) zstd() error {

@@ -24,8 +24,7 @@ type benchCase struct {
 var cases = []benchCase{
 	{"P1", "16 tasks share the environment, cold", (*bench).sharedCold},
 	{"P2", "the same job again", (*bench).sharedWarm},
-	{"P3", "one cold tar.gz, with igzip", (*bench).gzip},
-	{"P3-plain", "one cold tar.gz, without igzip", (*bench).gzipWithoutIgzip},
+	{"P3", "one cold tar.gz", (*bench).gzip},
 	{"P3-zstd", "one cold tar.zst", (*bench).zstd},
 	{"P4", "one cold large file, verified", (*bench).largeFile},
 	{"P4-limited", "the same, from an origin that limits each connection", (*bench).largeFileLimited},

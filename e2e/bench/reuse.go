@@ -8,7 +8,7 @@ import (
 
 // reusedTasks runs one task at a time on each core, and then more, on both sides.
 func (b *bench) reusedTasks() error {
-	c, err := b.startCluster("", roomy...)
+	c, err := b.startCluster(roomy...)
 	if err != nil {
 		return err
 	}

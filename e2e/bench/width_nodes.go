@@ -157,7 +157,7 @@ var networkSweep = sweep{
 		command("bobbin run --tasks $N --network host -- true"),
 		command("bobbin run --tasks $N --network bridge -- true"),
 		{work: "`bobbin dev`, with a node for every five tasks", do: func(g *ground) error {
-			_, err := g.startCluster("", fmt.Sprint("--nodes=", (g.n+4)/5))
+			_, err := g.startCluster(fmt.Sprint("--nodes=", (g.n+4)/5))
 			return err
 		}},
 	},
@@ -173,7 +173,7 @@ func (g *ground) startNode() (err error) {
 	if err := g.sh("mkdir -m 777 shared"); err != nil {
 		return err
 	}
-	if g.cluster, err = g.startCluster("", "--file-root="+g.shared()); err != nil {
+	if g.cluster, err = g.startCluster("--file-root="+g.shared()); err != nil {
 		return err
 	}
 	g.reset = g.cluster.awaitIdle

@@ -38,7 +38,7 @@ func (a *app) doctorCommand() *cobra.Command {
 		Use:   "doctor [flags] [-- AGENT_FLAG...]",
 		Short: "Check this host and the cluster, and name the fix for what is wrong",
 		Long: "Check the configuration, the manager, its certificate, your token and the nodes. Where the daemons are\n" +
-			"installed, also check containerd, cgroups, overlayfs, loop devices, disks, igzip, git, CNI and the agent,\n" +
+			"installed, also check containerd, cgroups, overlayfs, loop devices, disks, git, CNI and the agent,\n" +
 			"as an agent with the flags after -- would see them, or else one with /etc/bobbin/agent.yaml.\n" +
 			"It exits with 1 if a check failed, and with 0 if there are only warnings.",
 		Example: "  bobbin doctor --client\n  sudo bobbin doctor -- --config-file agent.yaml",

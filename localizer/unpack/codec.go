@@ -30,17 +30,14 @@ type codec struct {
 	open func(in *bufio.Reader, large bool) (io.ReadCloser, error)
 	// tools are commands that decode faster, best first.
 	tools [][]string
-	// quick says that open keeps up with the disk, so a goroutine of its own would only add a copy.
-	quick bool
 }
 
 var (
 	gzipCodec = &codec{
 		name: "gzip", extensions: []string{".gz", ".gzip"}, open: openGzip,
 		matches: func(head []byte) bool { return hasPrefix(head, gzipMagic) },
-		tools:   [][]string{{"igzip", "-dc"}},
 	}
-	zstdCodec = &codec{name: "zstd", extensions: []string{".zst", ".zstd"}, open: openZstd, matches: isZstd, quick: true}
+	zstdCodec = &codec{name: "zstd", extensions: []string{".zst", ".zstd"}, open: openZstd, matches: isZstd}
 	xzCodec   = &codec{
 		name: "xz", extensions: []string{".xz"}, open: openXz,
 		matches: func(head []byte) bool { return hasPrefix(head, "\xfd7zXZ\x00") },
@@ -87,18 +84,12 @@ func (u *run) decode(c *codec, in *bufio.Reader, head []byte, whole bool) (io.Re
 		ahead.stop()
 		return nil, err
 	}
-	release := func() {
-		ahead.stop()
-		d.Close()
-		smallReaders.put(buffered)
-	}
-	if c.quick {
-		return decoder{d, release}, nil
-	}
 	output := newReadAhead(d)
 	return decoder{output, func() {
 		output.stop()
-		release()
+		ahead.stop()
+		d.Close()
+		smallReaders.put(buffered)
 	}}, nil
 }
 

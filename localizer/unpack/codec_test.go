@@ -3,7 +3,6 @@ package unpack
 import (
 	"bytes"
 	"os"
-	"os/exec"
 	"slices"
 	"testing"
 
@@ -19,13 +18,11 @@ func largeTar(t tester) []byte {
 
 // eachDecoder runs test on a small and a large tar, and on the large one with and without programs.
 func eachDecoder(t *testing.T, test func(t *testing.T, compress string, plain []byte, tools func(*run))) {
-	_, err := exec.LookPath("igzip")
-	check(t, err)
 	small, large := tarOf(t, "d/", "d/noise="+string(noise(9000)), "last=entry"), largeTar(t)
 	for name, compress := range compressors {
 		t.Run(name+" small", func(t *testing.T) { t.Parallel(); test(t, compress, small, withTools) })
 		t.Run(name+" large", func(t *testing.T) { t.Parallel(); test(t, compress, large, withoutTools) })
-		if name != "zst" {
+		if name == "xz" || name == "bz2" {
 			t.Run(name+" program", func(t *testing.T) { t.Parallel(); test(t, compress, large, withTools) })
 		}
 	}
@@ -101,7 +98,7 @@ func TestWhatIsNoArchive(t *testing.T) {
 }
 
 func TestBrokenProgramIsTheNodesFault(t *testing.T) {
-	dir, data := tempDir(t), shell(t, "", "gzip -1", largeTar(t))
+	dir, data := tempDir(t), shell(t, "", "xz -0", largeTar(t))
 	shell(t, dir, `printf '#!/bin/sh\nkill -9 $$\n' >killed; chmod +x killed`, nil)
 	for _, program := range []string{"/killed", "/missing"} {
 		dst, _, err := try(t, bytes.NewReader(data), Options{}, func(u *run) {

@@ -80,7 +80,7 @@ type readAhead struct {
 }
 
 func newReadAhead(r io.Reader) *readAhead {
-	a := &readAhead{parts: make(chan []byte, 4), stopped: make(chan struct{})}
+	a := &readAhead{parts: make(chan []byte, 8), stopped: make(chan struct{})}
 	go func() {
 		defer close(a.parts)
 		for a.err == nil {

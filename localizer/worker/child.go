@@ -48,7 +48,7 @@ func spawn(o Options, socket ...*os.File) (*child, error) {
 	}
 	c.command = &exec.Cmd{
 		Path: o.Program, Args: []string{Name}, Dir: "/", Stderr: &c.stderr, ExtraFiles: socket,
-		// The operator's PATH says where git and igzip are.
+		// The operator's PATH says where git and xz are.
 		Env:         []string{"PATH=" + os.Getenv("PATH")},
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID},
 	}

@@ -130,17 +130,14 @@ func extras(runtime containerd.Config) []doctor.Finding {
 		detail, fix := split(err)
 		bridge = cni.Warn("tasks cannot have `network: bridge`, since "+detail, cmp.Or(fix, "correct --bridge-subnet or --bridge-dns"))
 	}
-	return []doctor.Finding{
-		tool("igzip", "isal (isa-l-tools on Fedora)", "gzip archives unpack more slowly"),
-		tool("git", "git", "git sources fail"),
-		bridge,
-	}
+	return []doctor.Finding{git(), bridge}
 }
 
-func tool(program, pkg, without string) doctor.Finding {
-	path, err := exec.LookPath(program)
+func git() doctor.Finding {
+	const check doctor.Check = "git"
+	path, err := exec.LookPath("git")
 	if err != nil {
-		return doctor.Check(program).Warn(program+" is not installed, so "+without, "install the package "+pkg)
+		return check.Warn("git is not installed, so git sources fail", "install the package git")
 	}
-	return doctor.Check(program).Pass("%s", path)
+	return check.Pass("%s", path)
 }
