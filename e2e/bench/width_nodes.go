@@ -173,7 +173,7 @@ func (g *ground) startNode() (err error) {
 	if err := g.sh("mkdir -m 777 shared"); err != nil {
 		return err
 	}
-	if g.cluster, err = g.startCluster("--file-root="+g.shared()); err != nil {
+	if g.cluster, err = g.startCluster("--file-root=" + g.shared()); err != nil {
 		return err
 	}
 	g.reset = g.cluster.awaitIdle
