@@ -3,6 +3,7 @@ package job
 import (
 	"fmt"
 	"slices"
+	"strconv"
 
 	"github.com/bobbin-run/bobbin/api/failure"
 	"github.com/bobbin-run/bobbin/api/id"
@@ -85,10 +86,10 @@ func (j *Job) environment(a *attempt) []string {
 		"BOBBIN_JOB_ID=" + j.summary.Id,
 		"BOBBIN_STAGE=" + s.spec.Name,
 		"BOBBIN_TASK_ID=" + j.taskID(t).String(),
-		fmt.Sprint("BOBBIN_TASK_INDEX=", t.index),
-		fmt.Sprint("BOBBIN_TASK_COUNT=", s.spec.Tasks),
+		"BOBBIN_TASK_INDEX=" + strconv.Itoa(t.index),
+		"BOBBIN_TASK_COUNT=" + strconv.Itoa(int(s.spec.Tasks)),
 		"BOBBIN_ATTEMPT_ID=" + a.Id,
-		fmt.Sprint("BOBBIN_ATTEMPT=", slices.Index(t.attempts, a)-t.count((*attempt).takenBack)),
+		"BOBBIN_ATTEMPT=" + strconv.Itoa(slices.Index(t.attempts, a)-t.count((*attempt).takenBack)),
 		"BOBBIN_NODE=" + a.Node,
 	}
 	if partitions := s.partitions(); partitions > 0 {

@@ -49,7 +49,7 @@ func (j *Job) adopt(t *task, record *v1.AttemptRecord) *attempt {
 	}
 	if j.current(a) && !j.State().Ended() {
 		j.Join(a.Node)
-		j.entrust(a.Node, nil)
+		j.given[a.Node] = true
 	}
 	if a.live() || a.Stopping {
 		a.claim = j.claimed.PushBack(a)

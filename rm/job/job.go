@@ -86,8 +86,9 @@ type Job struct {
 	byNode map[string][]*attempt
 	// nodes may have something of the job, and must confirm its cleanup.
 	nodes map[string]bool
-	// entrusted has the nodes that were given work, and the credentials that it needed.
-	entrusted map[string]map[string]bool
+	// given has the nodes that were given work, and entrusted the credentials that it needed.
+	given     map[string]bool
+	entrusted map[entrustment]bool
 	// faults counts the failures that each node is blamed for.
 	faults  map[string]int
 	renewed time.Time

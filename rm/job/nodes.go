@@ -58,33 +58,39 @@ func (t *task) reads(producer *task) bool {
 	})
 }
 
-// entrust notes that a node was given work, and which credentials an assignment, if there is one, needs.
+type entrustment struct{ node, credential string }
+
+// entrust notes that a node was given an assignment, and which credentials that needs.
 func (j *Job) entrust(node string, assignment *v1.Assignment) {
-	if j.entrusted[node] == nil {
-		j.entrusted[node] = map[string]bool{}
-	}
+	j.given[node] = true
 	for _, name := range credentialsOf(assignment) {
-		j.entrusted[node][name] = true
+		j.entrusted[entrustment{node, name}] = true
 	}
 }
 
 func credentialsOf(assignment *v1.Assignment) (names []string) {
+	add := func(name string) {
+		if name != "" {
+			names = append(names, name)
+		}
+	}
 	for _, resource := range assignment.GetResources() {
-		names = append(names, resource.Credential)
+		add(resource.Credential)
 	}
 	for _, name := range assignment.GetSecrets() {
-		names = append(names, name)
+		add(name)
 	}
-	return append(names, assignment.GetPublication().GetTarget().GetCredential())
+	add(assignment.GetPublication().GetTarget().GetCredential())
+	return names
 }
 
 // Given reports whether a node was ever given work of the job. What a node says of itself does not count.
-func (j *Job) Given(node string) bool { return j.entrusted[node] != nil }
+func (j *Job) Given(node string) bool { return j.given[node] }
 
 // Entrusts reports whether the work that a node was given needs a credential.
 func (j *Job) Entrusts(node, credential string) bool {
 	// A restarted manager has forgotten what it sent.
-	return j.entrusted[node][credential] || slices.ContainsFunc(j.byNode[node], func(a *attempt) bool {
+	return j.entrusted[entrustment{node, credential}] || slices.ContainsFunc(j.byNode[node], func(a *attempt) bool {
 		if a.claim == nil {
 			return false
 		}

@@ -94,7 +94,7 @@ func Restore(env *Env, saved Saved) *Job {
 	j := &Job{
 		env: env, record: saved.Job, summary: saved.Job.Job, spec: saved.Spec, renewed: env.Now,
 		byName: map[string]*stage{}, pins: map[string]*v1.PinRecord{}, nodes: map[string]bool{}, faults: map[string]int{},
-		entrusted: map[string]map[string]bool{}, byNode: map[string][]*attempt{},
+		given: map[string]bool{}, entrusted: map[entrustment]bool{}, byNode: map[string][]*attempt{},
 	}
 	j.id, _ = id.ParseJob(j.summary.Id)
 	j.touch()
