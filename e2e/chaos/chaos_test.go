@@ -30,7 +30,7 @@ var (
 	seed        = flag.Uint64("seed", 1, "the seed of the jobs and the faults")
 	minFaults   = flag.Int("faults", 45, "go on until this many faults have struck")
 	minAttempts = flag.Int("attempts", 400, "go on until this many attempts have run")
-	soak        = flag.Duration("soak", 0, "go on for this long, and never kill the manager")
+	soak        = flag.Duration("soak", 0, "go on for this long, never kill the manager, and let jobs expire")
 	limit       = flag.Duration("limit", 8*time.Minute, "fail if that takes longer")
 )
 

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/bobbin-run/bobbin/api/id"
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
@@ -231,6 +232,12 @@ func (r *run) checkEachJobOnce(ctx context.Context) error {
 		page, err := insist(ctx, func(ctx context.Context) (*v1.ListJobsResponse, error) { return r.admin.Jobs.ListJobs(ctx, request) })
 		if err != nil {
 			return err
+		}
+		if *soak > 0 {
+			// The older ones have expired, but jobs are numbered in a row.
+			newest, _ := id.ParseJob(page.Jobs[0].Id)
+			listed = int(newest.Number)
+			break
 		}
 		listed += len(page.Jobs)
 		if request.PageToken = page.NextPageToken; request.PageToken == "" {

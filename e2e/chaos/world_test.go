@@ -58,6 +58,10 @@ func newWorld(t *testing.T, bin, dir string, standby bool) *world {
 	// A cache this small evicts all the time. Later variables win.
 	w.Env = append([]string{"BOBBIN_CPUS=4", "BOBBIN_MEMORY=16GiB", "BOBBIN_CACHE_SIZE=8MiB", "BOBBIN_KILL_GRACE=1s", peerMinSize},
 		slices.DeleteFunc(os.Environ(), func(v string) bool { return !strings.HasPrefix(v, "BOBBIN_") })...)
+	if *soak > 0 {
+		// The store's own index grows with the history, until jobs expire as fast as they end.
+		w.Env = append(w.Env, "BOBBIN_RETENTION=5m")
+	}
 	if err := w.start(t, standby); err != nil {
 		t.Fatalf("%v\n%s\n%v", err, w.Logs(), w.Stop())
 	}

@@ -2,6 +2,7 @@ package swarm
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -9,25 +10,49 @@ import (
 	v1 "github.com/bobbin-run/bobbin/api/v1"
 )
 
-// remembered is how many digests are kept at least. One that is forgotten costs one more download from the origin.
-const remembered = 10_000
+const (
+	// digestGrace lets the reader of the origin report its new entry.
+	digestGrace = time.Minute
+	// maxDigests holds when a source has ever new versions of the same bytes.
+	maxDigests = 20_000
+)
 
-// digests has, by the key of a group, what the latest reader of the origin found. Nodes hold what their peers
-// send to that, so no node that only passes bytes on has a say in what a source holds.
-type digests struct{ recent, older map[string]string }
+// finding is what the latest reader of the origin found. Nodes hold what their peers send to that,
+// so no node that only passes bytes on has a say in what a source holds.
+type finding struct {
+	digest string
+	// heldAs is the key under which nodes report those bytes.
+	heldAs string
+	wanted time.Time
+}
 
-func (d *digests) get(key string) string { return cmp.Or(d.recent[key], d.older[key]) }
-
-func (d *digests) set(key, digest string) {
-	if d.recent == nil || len(d.recent) == remembered {
-		d.recent, d.older = map[string]string{}, d.recent
+// forgetDigests drops those that lead to no node. One that is forgotten costs one more download from the origin.
+func (c *Core) forgetDigests() {
+	if c.now.Sub(c.forgot) < digestGrace {
+		return
 	}
-	d.recent[key] = digest
+	c.forgot = c.now
+	maps.DeleteFunc(c.digests, func(key string, f *finding) bool {
+		if c.groups[key] != nil {
+			f.wanted = c.now
+		}
+		return c.now.Sub(f.wanted) > digestGrace && len(c.cluster.Holders(f.heldAs)) == 0
+	})
+	if len(c.digests) > maxDigests {
+		maps.DeleteFunc(c.digests, func(key string, _ *finding) bool { return c.groups[key] == nil })
+	}
+}
+
+func (c *Core) found(key string) string {
+	if f := c.digests[key]; f != nil {
+		return f.digest
+	}
+	return ""
 }
 
 // witness takes the word of a node that has read a whole source from its origin.
-func (c *Core) witness(key, digest string) {
-	c.digests.set(key, digest)
+func (c *Core) witness(key string, scope source.Scope, digest string) {
+	c.digests[key] = &finding{digest, source.SwarmKey(scope, digest, ""), c.now}
 	c.whole = slices.DeleteFunc(c.whole, func(d *download) bool { return d.group.key == key && c.confirm(d) })
 }
 
@@ -38,7 +63,7 @@ func (c *Core) digestOf(d *download) string {
 	if d.want.Version == "" {
 		pinned = d.job.Pinned
 	}
-	return cmp.Or(d.want.Digest, pinned, c.digests.get(d.group.key))
+	return cmp.Or(d.want.Digest, pinned, c.found(d.group.key))
 }
 
 // finishedKey finds the nodes that have all of a download's bytes.

@@ -51,7 +51,9 @@ type Core struct {
 	groups  map[string]*group
 	// stalled are the groups with a queue, oldest first.
 	stalled []*group
-	digests digests
+	// digests are by the key of a group, and were last thinned out at forgot.
+	digests map[string]*finding
+	forgot  time.Time
 	// whole have all their bytes, and wait for the digest, oldest first.
 	whole   []*download
 	outputs []Send
@@ -90,7 +92,7 @@ type download struct {
 
 // New returns a swarm without nodes.
 func New(cluster Cluster) *Core {
-	return &Core{cluster: cluster, nodes: map[string]*node{}, uploads: map[string]int32{}, groups: map[string]*group{}}
+	return &Core{cluster: cluster, nodes: map[string]*node{}, uploads: map[string]int32{}, groups: map[string]*group{}, digests: map[string]*finding{}}
 }
 
 // Drain returns the plans since the last call.
@@ -148,11 +150,11 @@ func (c *Core) Want(now time.Time, name string, want *v1.SwarmWant, job Job) {
 	case n == nil:
 		return
 	case want.Witnessed != "":
-		c.witness(key, want.Witnessed)
+		c.witness(key, source.WantScope(want, job.User), want.Witnessed)
 		return
-	case want.Digest != "" && c.digests.get(key) == "":
+	case want.Digest != "" && c.found(key) == "":
 		// It is a job's, or an earlier manager's. Downloads that have none may be sent to this one.
-		c.witness(key, want.Digest)
+		c.witness(key, source.WantScope(want, job.User), want.Digest)
 	}
 	if old := n.downloads[want.Download]; old != nil {
 		c.remove(old)
@@ -179,6 +181,7 @@ func (c *Core) Want(now time.Time, name string, want *v1.SwarmWant, job Job) {
 func (c *Core) Tick(now time.Time) {
 	c.now = now
 	c.expireWhole(now)
+	c.forgetDigests()
 	c.stalled = slices.DeleteFunc(c.stalled, func(g *group) bool {
 		for len(g.queue) > 0 {
 			if d := g.queue[0]; !c.place(d) {

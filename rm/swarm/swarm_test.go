@@ -136,6 +136,38 @@ func TestTheDigestIsThatOfTheOriginsReader(t *testing.T) {
 	}
 }
 
+func TestADigestIsKeptWhileItLeadsToANode(t *testing.T) {
+	c := newCluster(2, 4)
+	kept := func(want int) {
+		t.Helper()
+		for range 3 {
+			c.now = c.now.Add(digestGrace)
+			c.Tick(c.now)
+		}
+		if len(c.digests) != want {
+			t.Fatalf("%d digests are kept, not %d", len(c.digests), want)
+		}
+	}
+	c.ask("0", wanting(v1.SwarmWant_YES))
+	c.ask("0", witnessing("sha256:a"))
+	kept(1)
+	c.End(c.now, "0", "d")
+	c.hold("sha256:a", "0")
+	kept(1)
+	expect(t, c.ask("1", wanting(v1.SwarmWant_NO)), "0")
+	c.End(c.now, "1", "d")
+	c.hold("sha256:a")
+	kept(0)
+
+	c.hold("sha256:a", "0")
+	for version := range maxDigests + 1 {
+		want := witnessing("sha256:a")
+		want.Version = fmt.Sprint(version)
+		c.ask("0", want)
+	}
+	kept(0)
+}
+
 func TestWithoutTheRootsWordOneNodeGoesToTheOrigin(t *testing.T) {
 	c := newCluster(3, 4)
 	c.ask("1", whole())
