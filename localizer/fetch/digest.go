@@ -7,12 +7,18 @@ import (
 	"hash"
 	"io"
 	"sync"
+	"sync/atomic"
 )
 
-// Small enough to be hashed while it is still in the processor's cache.
-const hashBlock = 256 << 10
+const (
+	// Small enough to be hashed while it is still in the processor's cache.
+	hashBlock     = 256 << 10
+	blocksWaiting = 16
+)
 
 var hashBlocks = sync.Pool{New: func() any { return new([hashBlock]byte) }}
+
+func recycle(block []byte) { hashBlocks.Put((*[hashBlock]byte)(block[:hashBlock])) }
 
 // digester passes a body on. One that is longer than a block is hashed on another core.
 type digester struct {
@@ -26,11 +32,13 @@ type digester struct {
 	block   []byte
 	blocks  chan []byte
 	hashing sync.WaitGroup
+	// hashed takes each block afterwards.
+	hashed func(block []byte)
 }
 
 // newDigester must be followed by finish.
 func newDigester(body io.Reader) *digester {
-	d := &digester{body: body, sum: sha256.New()}
+	d := &digester{body: body, sum: sha256.New(), hashed: recycle}
 	if shared, ok := body.(*swarmed); ok {
 		d.verify = shared.verify
 	}
@@ -47,28 +55,41 @@ func (d *digester) Read(p []byte) (int, error) {
 		d.filled(fits)
 		rest = rest[fits:]
 	}
-	return n, d.note(err)
+	d.note(err)
+	return n, d.err
 }
 
-// WriteTo saves Read's copy: w gets the very blocks that are then hashed.
-func (d *digester) WriteTo(w io.Writer) (written int64, _ error) {
-	for d.err == nil {
-		space, n := d.space(), 0
-		var readErr error
-		for more := 0; n < len(space) && readErr == nil; n += more {
-			more, readErr = d.body.Read(space[n:])
+// WriteTo saves Read's copy. Each block is read, hashed and written in place, by three goroutines in a row.
+func (d *digester) WriteTo(w io.Writer) (written int64, err error) {
+	d.flush()
+	hashed := make(chan []byte, blocksWaiting)
+	var failed atomic.Bool
+	var writing sync.WaitGroup
+	writing.Go(func() {
+		for block := range hashed {
+			if err == nil {
+				var n int
+				n, err = w.Write(block)
+				written += int64(n)
+				failed.Store(err != nil)
+			}
+			recycle(block)
 		}
-		took, writeErr := w.Write(space[:n])
-		written += int64(took)
+	})
+	d.hashed = func(block []byte) { hashed <- block }
+	for d.err == nil && !failed.Load() {
+		n, readErr := d.body.Read(d.space())
 		d.filled(n)
-		if _ = d.note(readErr); writeErr != nil {
-			return written, writeErr
-		}
+		d.note(readErr)
 	}
-	if isEnd(d.err) {
-		return written, nil
+	d.flush()
+	d.hashed = recycle
+	close(hashed)
+	writing.Wait()
+	if err == nil && !isEnd(d.err) {
+		err = d.err
 	}
-	return written, d.err
+	return written, err
 }
 
 // space is the free part of the current block.
@@ -86,17 +107,16 @@ func (d *digester) filled(n int) {
 	}
 }
 
-// note takes the body's error, and returns the one to pass on.
-func (d *digester) note(err error) error {
+// note takes the body's error, and keeps the one to pass on.
+func (d *digester) note(err error) {
 	if d.err = err; d.verify != nil && isEnd(err) {
 		d.err = cmp.Or(d.verify(d.finish()), err)
 	}
-	return d.err
 }
 
 func (d *digester) handOver() {
 	if d.blocks == nil {
-		d.blocks = make(chan []byte, 16)
+		d.blocks = make(chan []byte, blocksWaiting)
 		d.hashing.Go(func() {
 			for block := range d.blocks {
 				d.hash(block)
@@ -109,11 +129,11 @@ func (d *digester) handOver() {
 
 func (d *digester) hash(block []byte) {
 	d.sum.Write(block)
-	hashBlocks.Put((*[hashBlock]byte)(block[:hashBlock]))
+	d.hashed(block)
 }
 
-// finish returns the digest, or "" if the body was not read whole.
-func (d *digester) finish() string {
+// flush returns when all that was read has been hashed.
+func (d *digester) flush() {
 	if d.blocks != nil {
 		close(d.blocks)
 		d.hashing.Wait()
@@ -122,6 +142,11 @@ func (d *digester) finish() string {
 		d.hash(d.block)
 	}
 	d.blocks, d.block = nil, nil
+}
+
+// finish returns the digest, or "" if the body was not read whole.
+func (d *digester) finish() string {
+	d.flush()
 	if !isEnd(d.err) {
 		return ""
 	}
