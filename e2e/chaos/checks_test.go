@@ -236,7 +236,7 @@ func (r *run) checkEachJobOnce(ctx context.Context) error {
 		if *soak > 0 {
 			// The older ones have expired, but jobs are numbered in a row.
 			newest, _ := id.ParseJob(page.Jobs[0].Id)
-			listed = int(newest.Number)
+			listed = newest.Number
 			break
 		}
 		listed += len(page.Jobs)
