@@ -73,7 +73,7 @@ func (t *tool) Read(p []byte) (int, error) {
 		return n, t.cannotRun(err)
 	case says("memory usage limit"):
 		return n, errWindow
-	case says("unexpected"), says("complete gzip file"):
+	case says("unexpected"):
 		return n, io.ErrUnexpectedEOF
 	}
 	return n, errors.New("it fails its checksum or cannot be decoded")
